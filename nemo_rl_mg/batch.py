@@ -1,0 +1,120 @@
+"""The one batch type, from the generator to the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nemo_rl_mg.errors import InputError, nearest
+
+Ids = Sequence[int] | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """S ragged sequences of N tokens in all, R of which are response tokens: sampled by the policy, and trained."""
+
+    tokens: Tensor  # [N]
+    is_response: Tensor  # [N]; never a sequence's first token
+    lengths: Tensor  # [S]
+    groups: Tensor  # [S]; equal for the samples of one prompt
+    per_token: dict[str, Tensor] = field(default_factory=dict)  # each [R, ...]
+    per_sequence: dict[str, Tensor] = field(default_factory=dict)  # each [S, ...]
+
+    @classmethod
+    def from_sequences(cls, prompts: Sequence[Ids], responses: Sequence[Ids], groups: Ids | None = None) -> Self:
+        """One sequence for each prompt and response. Without `groups`, each is a group of its own."""
+        groups = torch.arange(len(prompts)) if groups is None else torch.as_tensor(groups)
+        if not len(prompts) == len(responses) == len(groups) > 0:
+            raise InputError(f"A batch got {len(prompts)} prompts, {len(responses)} responses, {len(groups)} groups.")
+        if any(len(prompt) == 0 for prompt in prompts):
+            raise InputError("Every prompt needs a token, from which its response's first token is predicted.")
+        parts = [torch.as_tensor(ids, dtype=torch.int32) for pair in zip(prompts, responses, strict=True) for ids in pair]
+        sizes = torch.tensor([len(part) for part in parts])
+        is_response = torch.tensor([False, True]).repeat(len(prompts)).repeat_interleave(sizes)
+        return cls(torch.cat(parts), is_response, sizes.view(-1, 2).sum(1), groups)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.per_token or name in self.per_sequence
+
+    def __getitem__(self, name: str) -> Tensor:
+        fields = self.per_token | self.per_sequence
+        if name not in fields:
+            raise KeyError(f"The batch has no field {name}.{nearest(name, fields)}")
+        return fields[name]
+
+    @cached_property
+    def response_lengths(self) -> Tensor:
+        """[S]"""
+        so_far = self.is_response.cumsum(0)[self.lengths.cumsum(0) - 1]
+        return so_far.diff(prepend=so_far.new_zeros(1))
+
+    @cached_property
+    def sequence_of_token(self) -> Tensor:
+        """[R]: the index of each response token's sequence."""
+        return torch.repeat_interleave(self.response_lengths)
+
+    def with_token_fields(self, **fields: Tensor) -> Self:
+        return replace(self, per_token=self.per_token | _sized(fields, int(self.is_response.sum()), "response tokens"))
+
+    def with_sequence_fields(self, **fields: Tensor) -> Self:
+        return replace(self, per_sequence=self.per_sequence | _sized(fields, len(self), "sequences"))
+
+    def spread(self, values: Tensor) -> Tensor:
+        """[S] -> [R]: each sequence's value on each of its response tokens."""
+        return values[self.sequence_of_token]
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """[R] -> [S]"""
+        return values.new_zeros(len(self)).index_add(0, self.sequence_of_token, values)
+
+    def split_by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
+        """[R] -> S tensors"""
+        return values.split(self.response_lengths.tolist())
+
+    def select(self, sequences: Tensor) -> Self:
+        """The batch of these sequences, given by index or by mask."""
+        tokens, responses = ragged_index(self.lengths, sequences), ragged_index(self.response_lengths, sequences)
+        return type(self)(
+            self.tokens[tokens],
+            self.is_response[tokens],
+            self.lengths[sequences],
+            self.groups[sequences],
+            {name: values[responses] for name, values in self.per_token.items()},
+            {name: values[sequences] for name, values in self.per_sequence.items()},
+        )
+
+    def split_groups(self, count: int) -> list[Self]:
+        """Up to `count` disjoint batches of whole groups."""
+        shares = self.groups.unique().tensor_split(count)
+        return [self.select(torch.isin(self.groups, share)) for share in shares if len(share)]
+
+    def to(self, device: torch.device) -> Self:
+        moved = type(self)(
+            *(tensor.to(device) for tensor in (self.tokens, self.is_response, self.lengths, self.groups)),
+            {name: values.to(device) for name, values in self.per_token.items()},
+            {name: values.to(device) for name, values in self.per_sequence.items()},
+        )
+        # Its size depends on the data, so working it out on a GPU would stall the device.
+        vars(moved)["sequence_of_token"] = self.sequence_of_token.to(device)
+        return moved
+
+
+def ragged_index(lengths: Tensor, chosen: Tensor) -> Tensor:
+    """Where the elements of the chosen rows lie, in a flat tensor whose rows have these lengths."""
+    starts, sizes = (lengths.cumsum(0) - lengths)[chosen], lengths[chosen]
+    shifts = torch.repeat_interleave(starts - (sizes.cumsum(0) - sizes), sizes)
+    return shifts + torch.arange(len(shifts), device=lengths.device)
+
+
+def _sized(fields: dict[str, Tensor], size: int, unit: str) -> dict[str, Tensor]:
+    for name, values in fields.items():
+        if len(values) != size:
+            raise InputError(f"The field {name} has {len(values)} values, but the batch has {size} {unit}.")
+    return {name: torch.as_tensor(values) for name, values in fields.items()}

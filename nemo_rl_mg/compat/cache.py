@@ -1,0 +1,47 @@
+"""The user's cache of things that first use fetches or builds."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from nemo_rl_mg.errors import RunError
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("NEMO_RL_MG_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl-mg"
+
+
+def cached(folder: Path, make: Callable[[Path], None]) -> Path:
+    """Let `make` fill `folder` once. The folder appears whole or not at all, whoever else is making it."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            if not folder.exists():
+                draft = Path(scratch, folder.name)
+                draft.mkdir()
+                make(draft)
+                draft.rename(folder)
+    return folder
+
+
+def download(name: str, version: str, sha256: str, folder: Path) -> Path:
+    """Fetch the file of a release that has this hash. Returns a wheel's path, or an sdist unpacked in `folder`."""
+    import unearth
+
+    index = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX")
+    finder = unearth.PackageFinder(index_urls=[index] if index else [])
+    hashes = {"sha256": [sha256]}
+    try:
+        package = finder.find_best_match(f"{name}=={version}", hashes=hashes).best
+        if package is None:
+            raise LookupError("the index has no file with the pinned hash")
+        return finder.download_and_unpack(package.link, folder, hashes=hashes)
+    except Exception as error:
+        raise RunError(
+            f"Could not fetch {name} {version}: {error}. Run `nemo-rl-mg setup` where the package index can be reached."
+        ) from error

@@ -1,0 +1,6 @@
+"""The typed recipe. Nothing here imports torch, so a wrong recipe is answered at once."""
+
+from nemo_rl_mg.config.files import RecipeSource, bundled_recipes, dump_recipe, load_recipe
+from nemo_rl_mg.config.schema import Recipe, Sampling
+
+__all__ = ["Recipe", "RecipeSource", "Sampling", "bundled_recipes", "dump_recipe", "load_recipe"]

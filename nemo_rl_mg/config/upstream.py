@@ -1,0 +1,74 @@
+"""Checks the options that a recipe passes through to Megatron and vLLM."""
+
+import ast
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_mg.config.schema import Recipe
+from nemo_rl_mg.errors import nearest
+
+# Upstream options that one of our keys decides, so that the trainer and the generator can't be set apart.
+MEGATRON_DECIDED_BY = {
+    "tensor_model_parallel_size": "parallel.tensor",
+    "sequence_parallel": "parallel.tensor",
+    "pipeline_model_parallel_size": "parallel.pipeline",
+    "virtual_pipeline_model_parallel_size": "parallel.virtual_pipeline",
+    "pipeline_model_parallel_layout": "parallel.layers_per_stage",
+    "num_layers_in_first_pipeline_stage": "parallel.layers_per_stage",
+    "num_layers_in_last_pipeline_stage": "parallel.layers_per_stage",
+    "context_parallel_size": "parallel.context",
+    "expert_model_parallel_size": "parallel.expert",
+    "expert_tensor_parallel_size": "parallel.expert_tensor",
+    "params_dtype": "model.dtype",
+    "bf16": "model.dtype",
+    "fp16": "model.dtype",
+    "moe_router_dtype": "model.router_dtype",
+    "moe_aux_loss_coeff": "model.router_aux_loss_coef",
+    "calculate_per_token_loss": "algorithm.name",
+}
+VLLM_DECIDED_BY = {
+    "model": "model.name",
+    "load_format": "model.name",
+    "dtype": "model.dtype",
+    "tensor_parallel_size": "generation.tensor_parallel",
+    "pipeline_parallel_size": "generation.tensor_parallel",
+    "worker_extension_cls": "generation.backend",
+    "logprobs_mode": "generation.temperature",
+    "seed": "train.seed",
+}
+
+
+def check_passed_through(recipe: Recipe) -> list[str]:
+    """One sentence for each option that its upstream lacks."""
+    megatron = {
+        "megatron/core/model_parallel_config.py": ["ModelParallelConfig"],
+        "megatron/core/transformer/transformer_config.py": ["TransformerConfig", "MLATransformerConfig"],
+    }
+    vllm = {"vllm/engine/arg_utils.py": ["EngineArgs"]}
+    return [
+        *_check("model.megatron", recipe.model.megatron, "megatron-core", megatron, MEGATRON_DECIDED_BY),
+        *_check("generation.vllm", recipe.generation.vllm, "vllm", vllm, VLLM_DECIDED_BY),
+    ]
+
+
+def _check(
+    block: str, options: dict[str, Any], package: str, classes: dict[str, list[str]], decided_by: dict[str, str]
+) -> list[str]:
+    if not options:
+        return []
+    known = {field for file, names in classes.items() for field in _fields(package, file, names)}
+    return [
+        f"{block}.{name} is decided by {decided_by[name]}: set that instead."
+        if name in decided_by
+        else f"{block}.{name} is not an option of {package}.{nearest(name, known)}"
+        for name in options
+        if name in decided_by or name not in known
+    ]
+
+
+def _fields(package: str, file: str, classes: list[str]) -> list[str]:
+    """The fields of dataclasses, read from their source: importing them takes ten seconds."""
+    module = ast.parse(Path(str(distribution(package).locate_file(file))).read_bytes())
+    bodies = [node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name in classes]
+    return [ast.unparse(line.target) for body in bodies for line in body if isinstance(line, ast.AnnAssign)]
