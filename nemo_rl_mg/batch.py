@@ -50,6 +50,11 @@ class Batch:
         return fields[name]
 
     @cached_property
+    def starts(self) -> Tensor:
+        """[S]: the index of each sequence's first token."""
+        return self.lengths.cumsum(0) - self.lengths
+
+    @cached_property
     def response_lengths(self) -> Tensor:
         """[S]"""
         so_far = self.is_response.cumsum(0)[self.lengths.cumsum(0) - 1]

@@ -1,0 +1,90 @@
+"""Megatron-Bridge, fetched on first use because pip can't install it beside vLLM (see 3rdparty/README.md)."""
+
+import compileall
+import importlib.machinery
+import importlib.util
+import sys
+import tempfile
+import types
+import zipfile
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from nemo_rl_mg.compat.cache import cache_directory, cached, download
+from nemo_rl_mg.errors import RunError
+
+VERSION = "0.8.0"
+SHA256 = "bebecae05d38b6de584427acaaf01bdbbab16ae48604881953dcc11b490b5960"
+
+# These two import Transformer Engine without a guard, and `import megatron.bridge` imports them.
+UNGUARDED = ("megatron.bridge.peft.lora_layers", "megatron.bridge.models.muse_glimmer.modeling_muse_glimmer")
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def fetch() -> Path | None:
+    """The folder in the cache that holds the bridge, or None if the environment has its own."""
+    try:
+        installed = version("megatron-bridge")
+    except PackageNotFoundError:
+        return cached(cache_directory() / f"megatron-bridge-{VERSION}", _unpack)
+    if installed.partition("+")[0] != VERSION:
+        raise RunError(f"megatron-bridge {installed} is installed, but {VERSION} is needed. Replace or uninstall it.")
+    return None
+
+
+def _unpack(folder: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(download("megatron-bridge", VERSION, SHA256, Path(scratch))) as wheel:
+            wheel.extractall(folder)
+    compileall.compile_dir(folder, quiet=2)
+
+
+def load() -> None:
+    """Import `megatron.bridge`."""
+    if folder := fetch():
+        sys.path.append(str(folder))
+    if is_installed("transformer_engine"):
+        importlib.import_module("megatron.bridge")
+        return
+
+    import megatron.core.extensions.transformer_engine as extensions
+
+    # Megatron leaves a mock under this name, and the bridge derives classes from it.
+    extensions.TEDotProductAttention = type("TEDotProductAttention", (), {})
+    finder = _StandInFinder()
+    sys.meta_path.insert(0, finder)
+    try:
+        importlib.import_module("megatron.bridge")
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _Absent(type):
+    """A class that stands for anything in a missing package: its attributes are such classes too."""
+
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Absent(name, (), {})
+
+
+class _StandInFinder:
+    """Shows a stand-in for Transformer Engine to the unguarded modules alone, so that all others see it missing."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in UNGUARDED else None  # type: ignore[arg-type]
+        if spec is not None:
+            spec.loader = _StandInLoader(name, str(spec.origin))
+        return spec
+
+
+class _StandInLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        def importing(name: str, *args: object) -> object:
+            return _Absent(name, (), {}) if name.startswith("transformer_engine") else __import__(name, *args)  # type: ignore[arg-type]
+
+        vars(module)["__builtins__"] = vars(sys.modules["builtins"]) | {"__import__": importing}
+        super().exec_module(module)

@@ -1,0 +1,54 @@
+"""Adam for Megatron's optimizer, where Transformer Engine's is missing.
+
+Megatron falls back to torch's, whose step count it can't restore, and whose checkpoints differ from a GPU run's.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.adam import adam
+
+
+class FusedAdam(torch.optim.Optimizer):
+    """torch's fused kernel, with Transformer Engine's state layout: one step count for each parameter group."""
+
+    def __init__(self, params: Iterable[Any], adam_w_mode: bool = True, capturable: bool = False, **defaults: Any):
+        super().__init__(params, {"bias_correction": True, **defaults})
+        self.decoupled = adam_w_mode
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            steps = group.get("step", 0)
+            group["step"] = steps + 1
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for parameter in parameters:
+                if not self.state[parameter]:
+                    self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            adam(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                [self.state[parameter]["exp_avg"] for parameter in parameters],
+                [self.state[parameter]["exp_avg_sq"] for parameter in parameters],
+                [],
+                [parameter.new_full((), steps) for parameter in parameters],
+                fused=True,
+                decoupled_weight_decay=self.decoupled,
+                amsgrad=False,
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                lr=group["lr"],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                maximize=False,
+            )
+
+
+def install(always: bool) -> None:
+    from megatron.core import optimizer
+    from megatron.core.optimizer import distrib_optimizer
+
+    if always or optimizer.USING_PYTORCH_OPTIMIZER:
+        vars(optimizer).update(Adam=FusedAdam, USING_PYTORCH_OPTIMIZER=False)
+        vars(distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_APEX_OPTIMIZER=True)

@@ -1,0 +1,72 @@
+"""Lets Megatron, which names CUDA throughout, run in a process that has only a CPU."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class _Synchronous:
+    """A stream or an event, on a device whose work is done by the time a call returns."""
+
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+
+    def _nothing(self, *args: object) -> None: ...
+
+    wait_stream = wait_event = wait = record = synchronize = _nothing
+
+    def record_event(self, event: object = None) -> "_Synchronous":
+        return self
+
+
+def _names_a_gpu(device: object) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is torch.Tensor.cuda or func is torch.Tensor.pin_memory or func is torch.Tensor.record_stream:
+            return args[0]
+        if func is torch.Tensor.type and len(args) == 1 and not kwargs:  # the optimizer asserts torch.cuda.* names
+            return func(*args).replace("torch.", "torch.cuda.")
+        if func is torch.Tensor.to and len(args) > 1 and _names_a_gpu(args[1]):
+            args = (args[0], "cpu", *args[2:])
+        if not kwargs:
+            return func(*args)
+        if _names_a_gpu(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return func(*args, **kwargs)
+
+
+@cache
+def install() -> None:
+    """For good, in this thread. Call it after importing Megatron."""
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    stream = _Synchronous()
+    vars(torch.cuda).update(
+        current_device=lambda: 0,
+        synchronize=lambda device=None: None,
+        Stream=_Synchronous,
+        Event=_Synchronous,
+        current_stream=lambda device=None: stream,
+        stream=nullcontext,
+        is_current_stream_capturing=lambda: False,
+        # Megatron's tracker of random states saves and restores the device's.
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        manual_seed=torch.default_generator.manual_seed,
+    )
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    # The MoE dispatcher needs its split sizes as an array, but converts only those that it has moved.
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
+        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+    )
+    _CudaMeansCpu().__enter__()

@@ -1,0 +1,1 @@
+"""Ray placement, groups of workers, and the transport of weights. It knows no model and no algorithm."""

@@ -1,0 +1,43 @@
+"""Process groups. This is the one place that chooses between NCCL and gloo."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+Address = tuple[str, int]
+
+_servers: list[dist.TCPStore] = []
+
+
+def open_store(host: str) -> Address:
+    """Serve the store at which ranks meet, for as long as this process lives. The port is never let go, nor guessed."""
+    listener = socket.create_server((host, 0), backlog=4096)
+    port = listener.getsockname()[1]
+    _servers.append(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()))
+    return host, port
+
+
+def join_world(address: Address, rank: int, size: int, device: str) -> None:
+    store = dist.PrefixStore("world", dist.TCPStore(*address))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
+
+
+def standalone_group(address: Address, name: str, rank: int, size: int, device: str) -> Any:
+    """A group whose members belong to different worlds."""
+    kind: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
+    return kind(dist.PrefixStore(name, dist.TCPStore(*address)), rank, size)
+
+
+@contextmanager
+def world_of_one() -> Iterator[None]:
+    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()

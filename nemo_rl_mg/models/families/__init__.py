@@ -1,0 +1,48 @@
+"""What each tested architecture needs. The module named after a `model_type` holds its `FAMILY`."""
+
+import importlib
+import json
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.shape import Shape, transformer_shape
+
+# Values of config.json that Megatron's model would otherwise ignore, in any family.
+COMMON: dict[str, tuple[Any, ...]] = {
+    "quantization_config": (),
+    "final_logit_softcapping": (),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "lm_head_multiplier": (1,),
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    shape: Callable[[dict[str, Any]], Shape] = transformer_shape
+    allows: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """The values that keys of config.json may have, besides null. The keys of its RoPE block count as its own."""
+    megatron: Callable[[Any], dict[str, Any]] = lambda config: {}
+    """Megatron options that the bridge leaves out, given the `transformers` config."""
+    is_tested: bool = True
+
+
+def tested_families() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+
+
+def family_of(config: dict[str, Any]) -> Family:
+    """Refuses a config that asks for something which the family's Megatron model lacks."""
+    name = config.get("model_type")
+    is_tested = name in tested_families()
+    family = importlib.import_module(f"{__name__}.{name}").FAMILY if is_tested else Family(is_tested=False)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    values = config | config.get("text_config", {}) | {"rope_type": rope.get("type")} | rope
+    for key, allowed in (COMMON | family.allows).items():
+        if values.get(key) is not None and values[key] not in allowed:
+            choices = " or ".join(map(json.dumps, allowed)) or "null"
+            raise InputError(f"model.name: its config.json has {key} {json.dumps(values[key])}. Only {choices} can be trained.")
+    return family

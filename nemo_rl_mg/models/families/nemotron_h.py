@@ -1,0 +1,34 @@
+from typing import Any
+
+from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.shape import Shape, sizes
+
+
+def shape(config: dict[str, Any]) -> Shape:
+    layers = config.get("layers_block_type") or config["hybrid_override_pattern"]
+    has_experts = "moe" in layers or "E" in layers
+    shared = ["moe_shared_expert_intermediate_size"] if has_experts else []
+    return Shape(
+        layers=len(layers),
+        hidden_size=config["hidden_size"],
+        vocab_size=config["vocab_size"],
+        max_tokens=config["max_position_embeddings"],
+        experts=config["n_routed_experts"] if has_experts else 0,
+        by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads", "intermediate_size", "n_groups", *shared),
+        by_tensor_and_context=sizes(config, "mamba_num_heads"),
+        by_expert_tensor=sizes(config, "moe_intermediate_size") if has_experts else {},
+    )
+
+
+FAMILY = Family(
+    shape,
+    # Megatron's mixer has these values built in.
+    allows={
+        "layer_norm_epsilon": (1e-5,),
+        "conv_kernel": (4,),
+        "mamba_hidden_act": ("silu",),
+        "mlp_hidden_act": ("relu2",),
+        "norm_topk_prob": (True,),
+        "sliding_window": (),
+    },
+)

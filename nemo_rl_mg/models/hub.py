@@ -1,0 +1,77 @@
+"""From `model.name` to a folder, without touching the network if the model has been downloaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_mg.errors import InputError
+
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json merges.txt "
+    "tokenizer.model chat_template.jinja chat_template.json"
+).split()
+SIDE_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The model's config.json, and nothing more of it."""
+    folder = _local(name) or _download(name, ["config.json"])
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"model.name: {folder} has no readable config.json: {error}") from error
+    return dict(config)
+
+
+def fetch(name: str) -> Path:
+    """A folder that holds the whole model."""
+    folder = _local(name)
+    if not Path(name).is_dir() and not (folder and _is_whole(folder)):
+        folder = _download(name)
+    assert folder is not None
+    if missing := [file for file in weight_files(folder) if not file.exists()]:
+        raise InputError(f"model.name: {missing[0]} is missing. Weights must be safetensors.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    return [folder / file for file in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+
+
+def _is_whole(folder: Path) -> bool:
+    return all(file.exists() for file in (*weight_files(folder), folder / "tokenizer_config.json"))
+
+
+def _local(name: str) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name)
+    if name.count("/") > 1 or name.startswith(("/", ".", "~")):
+        raise InputError(f"model.name: there is no folder {name}.")
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError as error:
+        raise InputError(f"model.name: {name!r} is neither a folder nor a hub id.") from error
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _download(name: str, files: list[str] | None = None) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+
+    try:
+        if files is None:
+            listed = {sibling.rfilename for sibling in model_info(name).siblings or []}
+            # Weights come last, so that a folder which has them has everything.
+            files = [file for file in (*SIDE_FILES, INDEX) if file in listed]
+            folder = _download(name, files)
+            files = ["config.json", *(file.name for file in weight_files(folder))]
+        return [Path(hf_hub_download(name, file)) for file in files][0].parent  # noqa: RUF015 (all must download)
+    except InputError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"model.name: {name} is not a folder, and the hub did not give it: {reason}") from error

@@ -1,0 +1,104 @@
+"""This rank's part of a Hugging Face model, as Megatron modules."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion.model_bridge import ModelConfigNotSupportedError
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer.module import convert_module_to_dtype_except_fp32_marked
+from torch import Tensor
+
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.families import family_of
+from nemo_rl_mg.models.folder import tensor_shapes
+from nemo_rl_mg.models.options import megatron_options
+from nemo_rl_mg.models.portable import specs
+from nemo_rl_mg.models.resolve import shape_of, uses_transformer_engine
+
+
+class Model:
+    """Needs `runtime.prepare` before this module is imported, and `runtime.parallel_state` while it lives."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.folder = hub.fetch(recipe.model.name)
+        self.shape = shape_of(recipe)
+        try:
+            self.bridge = AutoBridge.from_hf_pretrained(self.folder)
+        except ValueError as error:
+            raise InputError(f"model.name: Megatron-Bridge can't import it: {error}") from error
+        self.hf_config = self.bridge.hf_pretrained.config.get_text_config()
+        self.chunks: list[Any] = self._build(recipe)  # one for each virtual stage
+        self.config = self.chunks[0].config
+        for chunk in self.chunks:
+            _refuse_unusual_head(chunk)
+        try:
+            self._tasks = self.bridge.get_conversion_tasks(self.chunks)
+        except ValueError as error:
+            raise InputError(f"model.name: {' '.join(str(error).partition('If the HF config')[0].split())}") from error
+
+    def import_weights(self) -> None:
+        """Read the folder's weights, one at a time. Any that is missing, extra or misshapen is an error."""
+        # The bridge would pad or pass over some of them, so first see what an export would hold.
+        wanted = {name: tuple(tensor.shape) for name, tensor in self.export_weights()}
+        found = {name: shape for name, shape in tensor_shapes(self.folder).items() if self._is_trained(name)}
+        problems = [
+            *(f"{name} is missing" for name in wanted if name not in found),
+            *(f"{name} is not part of the model that config.json describes" for name in found if name not in wanted),
+            *(
+                f"{name} has the shape {list(found[name])}, but config.json makes it {list(shape)}"
+                for name, shape in wanted.items()
+                if found.get(name, shape) != shape
+            ),
+        ]
+        if problems:
+            more = f", and {len(problems) - 5} more" if len(problems) > 5 else ""
+            raise InputError(f"model.name: in {self.folder}, the weight {'; '.join(problems[:5])}{more}.")
+        self.bridge.load_hf_weights(self.chunks)
+
+    def export_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor in turn, by its name in the folder. Every rank must read to the end."""
+        weights = self.bridge.export_hf_weights(self.chunks, show_progress=False, conversion_tasks=self._tasks)
+        return ((name, tensor.detach()) for name, tensor in weights if self._is_trained(name))
+
+    def _is_trained(self, name: str) -> bool:
+        """Not so: multi-token prediction layers, RoPE tables, and a second copy of tied embeddings."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        is_tied = name == "lm_head.weight" and self.hf_config.tie_word_embeddings
+        return not (is_tied or name.startswith("mtp.") or name.endswith(".inv_freq") or (layer and int(layer[1]) >= self.shape.layers))
+
+    def _build(self, recipe: Recipe) -> list[Any]:
+        try:
+            config, build = self.bridge.get_model_config(), None
+        except ModelConfigNotSupportedError:
+            config = self.bridge.to_megatron_provider(load_weights=False)
+            build = config.provide_distributed_model
+        family, pattern = family_of(hub.read_config(recipe.model.name)), getattr(config, "hybrid_layer_pattern", None)
+        options = megatron_options(recipe, self.shape.layers, pattern) | family.megatron(self.hf_config) | recipe.model.megatron
+        for name, value in options.items():
+            setattr(config, name, value)
+        if not uses_transformer_engine(recipe):
+            specs.use_portable_layers(config, is_hybrid=bool(pattern))
+        bare = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
+        try:
+            if build:
+                config.finalize()
+            chunks = build(**bare) if build else self.bridge.get_model(config, load_weights=False, **bare)
+        except (AssertionError, ValueError, NotImplementedError) as error:
+            raise InputError(f"Megatron refuses this model with these options: {error}") from error
+        if not family.is_tested:  # the tested ones make each tensor in the precision that it needs
+            for chunk in chunks:
+                convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
+        return list(chunks)
+
+
+def _refuse_unusual_head(chunk: Any) -> None:
+    """Tokens are scored from the output layer's weight alone."""
+    head = getattr(chunk, "output_layer", None)
+    is_plain = head is None or (type(head).forward is ColumnParallelLinear.forward and head.bias is None)
+    if not is_plain or chunk.config.use_mup:
+        raise InputError("model.name: its output layer scales, caps or shifts the logits, which can't be trained.")

@@ -1,0 +1,59 @@
+"""RMS norms. Megatron's own refuses sequence parallelism."""
+
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
+    scale = nn.Parameter(torch.full((size,), 1.0 - config.layernorm_zero_centered_gamma, dtype=config.params_dtype))
+    vars(scale)["sequence_parallel"] = config.sequence_parallel  # has Megatron sum its gradient over the TP ranks
+    return scale
+
+
+def _normalise(x: Tensor, scale: Tensor, eps: float, config: TransformerConfig) -> Tensor:
+    scale = scale.float() + 1 if config.layernorm_zero_centered_gamma else scale.float()
+    return F.rms_norm(x.float(), scale.shape, scale, eps).to(config.params_dtype)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
+        super().__init__()
+        self.config, self.eps, self.weight = config, eps, _scale(hidden_size, config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalise(x, self.weight, self.eps, self.config)
+
+
+class LayerNormColumnParallelLinear(ColumnParallelLinear):
+    """A norm, then a linear layer. The bridge knows it by this name."""
+
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **options)
+        self.layer_norm_weight = _scale(input_size, config)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return super().forward(_normalise(x, self.layer_norm_weight, self.config.layernorm_epsilon, self.config))
+
+
+class GroupedRMSNorm(nn.Module):
+    """Mamba's output norm, over each group of channels."""
+
+    tp_group: torch.distributed.ProcessGroup  # the mixer sets it
+
+    def __init__(self, size: int, eps: float, group_size: int, norm_before_gate: bool, **placement: Any) -> None:
+        super().__init__()
+        self.eps, self.group_size, self.weight = eps, group_size, nn.Parameter(torch.ones(size, **placement))
+
+    def forward(self, x: Tensor) -> Tensor:
+        groups = F.rms_norm(x.float().unflatten(-1, (-1, self.group_size)), (self.group_size,), eps=self.eps)
+        return (groups.flatten(-2) * self.weight).to(x.dtype)
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        return make_sharded_tensors_for_checkpoint({"weight": self.weight}, prefix, {"weight": 0}, sharded_offsets, **groups)

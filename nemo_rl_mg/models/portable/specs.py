@@ -1,0 +1,123 @@
+"""Megatron's layer specs, filled with the portable layers."""
+
+from typing import Any
+
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
+from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
+from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import (
+    MoETransformerLayer,
+    TransformerLayer,
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
+
+from nemo_rl_mg.models.portable.attention import Attention
+from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan
+from nemo_rl_mg.models.portable.norms import LayerNormColumnParallelLinear, RMSNorm
+
+CAUSAL = {"attn_mask_type": AttnMaskType.causal}
+
+
+class _Backend(LocalSpecProvider):
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return LayerNormColumnParallelLinear
+
+    def layer_norm(self, **_: object) -> type:
+        return RMSNorm
+
+
+def use_portable_layers(config: Any, is_hybrid: bool) -> None:
+    if is_hybrid:
+        config.hybrid_stack_spec = _hybrid_stack(config)
+    else:
+        config.transformer_layer_spec = _transformer_block
+
+
+def _transformer_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+    """The layers of this pipeline stage, each with attention of some kind and an MLP or experts."""
+    config = getattr(config, "transformer", config)
+    linear = variants.get_linear_attention_pattern(config)
+    sparse = variants.get_moe_layer_pattern(config) if config.num_moe_experts else [0] * config.num_layers
+    first = get_transformer_layer_offset(config, vp_stage)
+    layers = [
+        _layer(
+            TransformerLayer,
+            _delta_net(config) if linear[index] else _latent_attention() if config.multi_latent_attention else _attention(config),
+            _mlp(config.num_moe_experts if sparse[index] else None),
+        )
+        for index in range(first, first + get_num_layers_to_build(config, vp_stage))
+    ]
+    return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
+
+
+def _hybrid_stack(config: Any) -> ModuleSpec:
+    """Layers that each have one of Mamba, attention, an MLP and experts."""
+    mixer = MambaMixerSubmodules(LayerNormColumnParallelLinear, RowParallelLinear, ConvolutionAndScan)
+    mamba = MambaLayerSubmodules(mixer=ModuleSpec(MambaMixer, submodules=mixer), mamba_bda=get_bias_dropout_add)
+    layers = HybridStackSubmodules(
+        mamba_layer=ModuleSpec(MambaLayer, submodules=mamba),
+        attention_layer=_layer(TransformerLayer, _attention(config)),
+        mlp_layer=_layer(MLPLayer, _mlp(None)),
+        moe_layer=_layer(MoETransformerLayer, _mlp(config.num_moe_experts)),
+        final_norm=RMSNorm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+def _layer(module: type, *halves: dict[str, Any]) -> ModuleSpec:
+    slots = {name: part for half in halves for name, part in half.items()}
+    return ModuleSpec(module, submodules=TransformerLayerSubmodules(**slots))
+
+
+def _attention(config: TransformerConfig) -> dict[str, Any]:
+    head_norm = RMSNorm if config.qk_layernorm else IdentityOp
+    parts = SelfAttentionSubmodules(
+        linear_qkv=LayerNormColumnParallelLinear,
+        q_layernorm=head_norm,
+        k_layernorm=head_norm,
+        core_attention=Attention,
+        linear_proj=RowParallelLinear,
+    )
+    return {"self_attention": ModuleSpec(SelfAttention, CAUSAL, parts), "self_attn_bda": get_bias_dropout_add}
+
+
+def _latent_attention() -> dict[str, Any]:
+    projections = ("q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
+    parts = MLASelfAttentionSubmodules(
+        **{f"linear_{name}": ColumnParallelLinear for name in projections},
+        q_layernorm=RMSNorm,
+        kv_layernorm=RMSNorm,
+        core_attention=Attention,
+        linear_proj=RowParallelLinear,
+    )
+    attention = ModuleSpec(MLASelfAttention, CAUSAL, parts)
+    return {"input_layernorm": RMSNorm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
+
+
+def _delta_net(config: TransformerConfig) -> dict[str, Any]:
+    attention = variants.get_gated_delta_net_module_spec(config, _Backend())
+    return {"self_attention": attention, "self_attn_bda": get_bias_dropout_add}
+
+
+def _mlp(experts: int | None) -> dict[str, Any]:
+    return {
+        "pre_mlp_layernorm": RMSNorm if experts else IdentityOp,
+        "mlp": get_mlp_module_spec_for_backend(_Backend(), experts, moe_grouped_gemm=False),
+        "mlp_bda": get_bias_dropout_add,
+    }

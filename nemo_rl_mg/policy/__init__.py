@@ -1,0 +1,1 @@
+"""The Megatron worker, and the `Policy` handle over its ranks."""

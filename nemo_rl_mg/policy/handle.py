@@ -1,0 +1,101 @@
+"""The policy as one object, whatever its ranks."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from nemo_rl_mg import files
+from nemo_rl_mg.batch import Batch, ragged_index
+from nemo_rl_mg.config import RecipeSource, load_recipe
+from nemo_rl_mg.distributed.cluster import Cluster
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.kernels import Scores
+from nemo_rl_mg.models import hub, runtime
+from nemo_rl_mg.models.resolve import resolve, shape_of
+from nemo_rl_mg.policy import launch, microbatch
+
+Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
+Folder = str | os.PathLike[str]
+
+
+class Policy:
+    """A Megatron model and its optimizer, in Ray actors. Use it in a `with` block, which ends them."""
+
+    def __init__(self, recipe: RecipeSource, overrides: Iterable[str] = (), *, cluster: Cluster | None = None) -> None:
+        self.recipe = cluster.recipe if cluster else resolve(load_recipe(recipe, overrides))
+        self._shape = shape_of(self.recipe)
+        with ExitStack() as exits:
+            if cluster is None:
+                hub.fetch(self.recipe.model.name)
+                cluster = exits.enter_context(Cluster(self.recipe))
+            self.workers = cluster.trainers
+            self.workers.run(runtime.prepare, self.recipe.cluster.device)
+            self.workers.start(launch.start_worker, [(self.recipe, cluster.store, rank) for rank in range(len(self.workers))])
+            self._shards: list[tuple[int, bool]] = self.workers.call("shard")
+            self._exits = exits.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def logprobs(self, batch: Batch, *, reference: bool = False) -> Tensor:
+        """[R]: each response token's log-prob, under the recipe's temperature, top-k and top-p.
+
+        With `reference`, under the initial weights and the temperature alone.
+        """
+        if reference and not self.recipe.algorithm.kl_coef:
+            raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
+        plan, results = self._dispatch("logprobs", batch, reference)
+        logprobs = torch.empty(len(batch.sequence_of_token))
+        for (shard, answers), values in zip(self._shards, results, strict=True):
+            if answers:
+                logprobs[ragged_index(batch.response_lengths, torch.cat(plan[shard]))] = values
+        return logprobs
+
+    def update(self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False) -> dict[str, float]:
+        """One optimizer step on the mean of `loss(scores, microbatch)`, which gives a value for each response token.
+
+        The loss sees whole sequences. It may also give a mapping of per-token metrics, whose means are returned with
+        the rest. If the batch has the per-token field `loss_weights`, the weighted sum takes the place of the mean.
+        `unfiltered` and `entropy` add those fields to the scores.
+        """
+        tokens = len(batch.sequence_of_token)
+        if "loss_weights" not in batch:
+            batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
+        _, results = self._dispatch("update", batch, loss, {"unfiltered": unfiltered, "entropy": entropy})
+        sums: Any = Counter()
+        for result in results:
+            sums.update(result.pop("sums"))
+        return {"loss": sums.pop("loss", 0.0)} | {name: total / tokens for name, total in sums.items()} | results[0]
+
+    def save(self, folder: Folder) -> None:
+        """The weights and the optimizer's state, for `load` in any layout."""
+        with files.new_folder(Path(folder).absolute()) as draft:
+            self.workers.call("save", draft)
+
+    def load(self, folder: Folder) -> None:
+        self.workers.call("load", Path(folder).absolute())
+
+    def export(self, folder: Folder, *, replace: bool = False) -> None:
+        """The weights as a Hugging Face folder, with the tokenizer."""
+        with files.new_folder(Path(folder).absolute(), replace) as draft:
+            self.workers.call("export", draft)
+
+    def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
+        if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self._shape.vocab_size:
+            raise InputError(f"The batch has token ids outside the model's 0 to {self._shape.vocab_size - 1}.")
+        bins = microbatch.plan(batch, self.recipe, self._shape.hidden_size)
+        plan = [[torch.tensor(bin_, dtype=torch.long) for bin_ in shard] for shard in bins]
+        shards = [self.workers.share([batch.select(sequences) for sequences in shard]) for shard in plan]
+        return plan, self.workers.call_each(method, [(shards[shard], *arguments) for shard, _ in self._shards])

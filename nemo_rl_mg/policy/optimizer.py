@@ -1,0 +1,97 @@
+"""Megatron's DDP, distributed optimizer and learning-rate schedule, around a model."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.training.models.dist_utils import prepare_existing_model_chunks_for_distributed_training
+
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.models.model import Model
+
+
+class Optimizer:
+    def __init__(self, model: Model, recipe: Recipe, device: torch.device) -> None:
+        self.options, self.updates_per_step = recipe.optimizer, recipe.train.updates_per_step
+        self.overlaps = recipe.parallel.overlap_communication and recipe.data_parallel * recipe.parallel.context > 1
+        self.chunks = self._wrap(model, device)
+        config = OptimizerConfig(
+            lr=self.options.lr,
+            min_lr=self.options.min_lr,
+            adam_beta1=self.options.beta1,
+            adam_beta2=self.options.beta2,
+            adam_eps=self.options.eps,
+            weight_decay=self.options.weight_decay,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self.overlaps,
+        )
+        self.megatron = get_megatron_optimizer(config, self.chunks)
+        self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        self.updates = 0  # counts those that were skipped too
+        self._is_gathered = True
+        warmup = self.options.warmup_steps * self.updates_per_step
+        self._schedule = OptimizerParamScheduler(
+            self.megatron,
+            init_lr=self.options.warmup_start_lr,
+            max_lr=self.options.lr,
+            min_lr=self.options.min_lr,
+            lr_warmup_steps=warmup,
+            lr_decay_steps=max(recipe.train.steps * self.updates_per_step, warmup + 1),
+            lr_decay_style=self.options.schedule,
+            start_wd=self.options.weight_decay,
+            end_wd=self.options.weight_decay,
+            wd_incr_steps=sys.maxsize,
+            wd_incr_style="constant",
+        )
+
+    def zero_gradients(self) -> None:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.megatron.zero_grad()
+
+    @torch.no_grad()
+    def step(self) -> dict[str, float]:
+        """Megatron's own step, except that it leaves the weights alone if the gradient is not finite."""
+        self._schedule.step(self.updates - self._schedule.num_steps)
+        self.updates += 1
+        self.megatron.prepare_grads()
+        norm = self.megatron.get_grad_norm()
+        if is_finite := math.isfinite(norm):
+            for part in self.parts:
+                if self.options.max_grad_norm and part.get_parameters():
+                    clip_grad_by_total_norm_fp32(part.get_parameters(), self.options.max_grad_norm, norm)
+            self.megatron.step_with_ready_grads()
+        self._is_gathered = not self.overlaps
+        return {"grad_norm": float(norm), "lr": self._schedule.get_lr({}), "skipped_updates": float(not is_finite)}
+
+    def gather_parameters(self) -> None:
+        """After a step, each rank has only its own share of the new weights until the next forward pass, or this."""
+        if not self._is_gathered:
+            for chunk in self.chunks:
+                chunk.start_param_sync(force_sync=True)
+        self._is_gathered = True
+
+    def _wrap(self, model: Model, device: torch.device) -> list[Any]:
+        ddp = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=self.overlaps,
+            overlap_param_gather=self.overlaps,
+        )
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        chunks = prepare_existing_model_chunks_for_distributed_training(
+            model.chunks, model.config, groups, ddp, mixed_precision_wrapper=None, device=device
+        )
+        # Without a count of tokens, so that it does not divide by one.
+        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, None, **options)
+        if self.overlaps:
+            model.config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
+        return list(chunks)

@@ -1,0 +1,125 @@
+"""One rank of the policy. It needs `torch.distributed`, and knows nothing of Ray."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor
+
+from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.distributed.transport import Parcel, Sender
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.kernels import Scores
+from nemo_rl_mg.models import runtime
+from nemo_rl_mg.models.folder import write_folder
+from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.policy import checkpoint
+from nemo_rl_mg.policy.forward import Finish, run_schedule
+from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
+from nemo_rl_mg.policy.optimizer import Optimizer
+from nemo_rl_mg.policy.reference import Reference
+from nemo_rl_mg.policy.routers import Routers
+
+
+class PolicyWorker:
+    """Each method takes the micro-batches of this rank's data-parallel shard. One rank of the shard answers."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.device = recipe, torch.device(recipe.cluster.device)
+        self._exits = ExitStack()
+        self._exits.enter_context(runtime.parallel_state(recipe.parallel, recipe.train.seed))
+        self.model = Model(recipe)
+        self.model.import_weights()
+        self.routers = Routers(self.model, self.device)
+        for router in self.routers.modules:
+            router.requires_grad_(not recipe.model.freeze_router)
+        self.optimizer = Optimizer(self.model, recipe, self.device)
+        self.reference = Reference(self.model) if recipe.algorithm.kl_coef else None
+
+    def close(self) -> None:
+        self._exits.close()
+
+    def shard(self) -> tuple[int, bool]:
+        """This rank's data-parallel shard, and whether it is the one that answers for it."""
+        answers = parallel_state.is_pipeline_last_stage() and parallel_state.get_tensor_and_context_parallel_rank() == 0
+        return parallel_state.get_data_parallel_rank(), answers
+
+    @torch.no_grad()
+    def logprobs(self, batches: list[Batch], reference: bool = False) -> Tensor | None:
+        """The reference policy is never filtered by top-k or top-p."""
+        assert self.reference or not reference
+        self.optimizer.gather_parameters()
+        with self.reference.swapped_in() if self.reference and reference else nullcontext():
+            options = {"top_k": None, "top_p": 1.0} if reference else {}
+            values = self._run(self._lay_out(batches), _hand_back_logprobs, options)
+        return torch.cat(values).cpu() if self.shard()[1] else None
+
+    def update(self, batches: list[Batch], loss: Callable[..., Any], scoring: dict[str, Any]) -> dict[str, Any]:
+        """One optimizer step. Returns the metrics of the whole update, and this shard's `sums` over its tokens."""
+        sums = self.backward(batches, loss, scoring)
+        return self.optimizer.step() | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
+
+    def backward(self, batches: list[Batch], loss: Callable[..., Any], scoring: dict[str, Any]) -> dict[str, float]:
+        def finish(scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            if not len(scores.logprobs):
+                return scores.logprobs.sum(), {}
+            result = loss(scores, batch)
+            values, metrics = result if isinstance(result, tuple) else (result, {})
+            for name, value in {"loss": values, **metrics}.items():
+                if value.shape != scores.logprobs.shape:
+                    raise InputError(f"A loss must give its {name} for each response token, not in the shape {list(value.shape)}.")
+            total = (values * batch["loss_weights"]).sum()
+            return total, {"loss": total.detach()} | {name: value.detach().double().sum() for name, value in metrics.items()}
+
+        microbatches, aux_loss_coef = self._lay_out(batches), self.recipe.model.router_aux_loss_coef
+        if aux_loss_coef and self.routers.experts:
+            with torch.no_grad():
+                self._run(microbatches, _hand_back_logprobs, {})
+        self.optimizer.zero_gradients()
+        sums: Any = Counter()
+        for metrics in self._run(microbatches, finish, scoring, aux_loss_coef):
+            sums.update(metrics)
+        return {name: float(value) for name, value in sums.items()}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        self.optimizer.gather_parameters()
+        return self.model.export_weights()
+
+    def connect(self, *arguments: Any) -> None:
+        self._sender = Sender(self.weights, self.device, *arguments)
+
+    def send_bucket(self) -> Parcel | None:
+        return self._sender.send()
+
+    def export(self, folder: Path) -> None:
+        weights = self.weights()
+        if torch.distributed.get_rank() == 0:
+            write_folder(folder, weights, self.model.folder, self.recipe.model.dtype)
+        for _ in weights:
+            pass
+
+    def save(self, folder: Path) -> None:
+        self.optimizer.gather_parameters()
+        checkpoint.save(folder, self.model, self.optimizer)
+
+    def load(self, folder: Path) -> None:
+        self.optimizer.gather_parameters()
+        checkpoint.load(folder, self.model, self.optimizer)
+
+    def _lay_out(self, batches: list[Batch]) -> list[Microbatch]:
+        return [lay_out(batch, self.recipe, parallel_state.get_context_parallel_rank(), self.device) for batch in batches]
+
+    def _run(self, microbatches: list[Microbatch], finish: Finish, scoring: dict[str, Any], aux_loss_coef: float = 0) -> list[Any]:
+        sampling = self.recipe.generation.model_dump(include={"temperature", "top_k", "top_p"})
+        options = sampling | {"vocab_size": self.model.hf_config.vocab_size} | scoring
+        self.routers.reset(aux_loss_coef)
+        return run_schedule(self.optimizer.chunks, self.routers, microbatches, finish, options)
+
+
+def _hand_back_logprobs(scores: Scores, batch: Batch) -> tuple[Tensor, Tensor]:
+    return scores.logprobs.new_zeros(()), scores.logprobs

@@ -1,0 +1,65 @@
+"""Plain `transformers` in float32, in one process, one sequence at a time: what every layout must agree with."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp
+from nemo_rl_mg.kernels import Scores
+from nemo_rl_mg.models import hub
+from tests.support.models import VOCAB
+
+
+def load(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model.get_input_embeddings().padding_idx = None  # Megatron trains that row
+    lift_time_step_clamp(model)
+    return model
+
+
+def scores(model, batch, temperature=1.0):
+    rows = []
+    for tokens, is_response in zip(*(x.split(batch.lengths.tolist()) for x in (batch.tokens, batch.is_response)), strict=True):
+        rows.append(model(tokens[None].long(), use_cache=False).logits[0, :-1][is_response[1:]])
+    table = (torch.cat(rows) / temperature).log_softmax(1)
+    logprobs = table.gather(1, batch.tokens[batch.is_response].long()[:, None])[:, 0]
+    return Scores(logprobs, torch.zeros_like(logprobs, dtype=torch.bool), logprobs, -(table.exp() * table).sum(1))
+
+
+def read_weights(folder):
+    return {name: tensor for file in hub.weight_files(Path(folder)) for name, tensor in load_file(file).items()}
+
+
+def gradients(model, loss):
+    """By their names in a checkpoint. This spends the model."""
+    loss.backward()
+    for buffer in model.state_dict(keep_vars=True).values():
+        buffer.data = torch.zeros_like(buffer) if buffer.grad is None else buffer.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return {name: tensor.clone() for name, tensor in read_weights(folder).items()}
+
+
+def random_batch(lengths=((5, 7), (5, 1), (5, 12), (1, 2), (9, 60), (9, 3), (3, 20), (14, 9)), seed=0):
+    """From (prompt, response) lengths. Prompts of one length are the same, and make a group."""
+    generator = torch.Generator().manual_seed(seed)
+    prompts = {size: torch.randint(VOCAB, (size,), generator=generator) for size, _ in lengths}
+    responses = [torch.randint(VOCAB, (size,), generator=generator) for _, size in lengths]
+    batch = Batch.from_sequences([prompts[size] for size, _ in lengths], responses, [size for size, _ in lengths])
+    return batch.with_sequence_fields(advantages=torch.randn(len(batch), generator=generator))
+
+
+def plain_loss(scores, batch):
+    return -batch.spread(batch["advantages"]) * scores.logprobs
+
+
+def assert_same_tensors(actual, expected, tolerance):
+    """Each tensor's error, over its own norm, is within the tolerance."""
+    assert actual.keys() == expected.keys()
+    errors = {name: ((actual[name] - wanted).norm() / wanted.norm().clamp(min=1e-12)).item() for name, wanted in expected.items()}
+    wrong = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not wrong, str(wrong)

@@ -1,0 +1,10 @@
+"""What the fork server imports."""
+
+import gc
+import importlib
+
+from nemo_rl_mg.models import runtime
+
+runtime.prepare("cpu")
+importlib.import_module("tests.support.workers")
+gc.freeze()

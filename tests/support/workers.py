@@ -1,0 +1,75 @@
+"""Drives a real policy worker from inside its rank, and reads its gradient."""
+
+import torch
+
+from nemo_rl_mg.config import load_recipe
+from nemo_rl_mg.models.resolve import resolve
+from nemo_rl_mg.policy import microbatch
+from tests.support import oracle
+from tests.support.ranks import run_ranks
+
+
+def recipe_for(folder, layout="", *overrides):
+    """`layout` is like "tensor=2 data=2 train.packing=false"."""
+    sizes = dict(item.split("=") for item in layout.split())
+    ranks = int(sizes.pop("data", 1))
+    for name in ("tensor", "pipeline", "context"):
+        ranks *= int(sizes.get(name, 1))
+    settings = [f"{key if '.' in key else 'parallel.' + key}={value}" for key, value in sizes.items()]
+    base = {"model": {"name": str(folder)}, "cluster": {"device": "cpu", "devices_per_node": ranks}, "train": {"tokens_per_microbatch": 48}}
+    return resolve(load_recipe(base, [*settings, *overrides]))
+
+
+class Rank:
+    def __init__(self, recipe):
+        from nemo_rl_mg.policy.worker import PolicyWorker
+
+        self.recipe, self.worker = recipe, PolicyWorker(recipe)
+
+    def share(self, batch):
+        if "loss_weights" not in batch:
+            tokens = len(batch.sequence_of_token)
+            batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
+        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape.hidden_size)[self.worker.shard()[0]]
+        return [batch.select(torch.tensor(bin_, dtype=torch.long)) for bin_ in bins]
+
+    def logprobs(self, batch, **options):
+        share = self.share(batch.with_token_fields(slot=torch.arange(len(batch.sequence_of_token))))
+        values, result = self.worker.logprobs(share, **options), torch.zeros(len(batch.sequence_of_token))
+        if values is not None:
+            result[torch.cat([part["slot"] for part in share])] = values
+        torch.distributed.all_reduce(result)
+        return result
+
+    def update(self, batch, loss=oracle.plain_loss, **scoring):
+        return self.worker.update(self.share(batch), loss, scoring)
+
+    def weights(self):
+        return {name: tensor.clone() for name, tensor in self.worker.weights()}
+
+    def gradients(self, batch, loss=oracle.plain_loss, **scoring):
+        """Those that the optimizer would step with, by their names in a checkpoint."""
+        self.worker.backward(self.share(batch), loss, scoring)
+        for chunk in self.worker.optimizer.chunks:
+            for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
+                group = buffer.data_parallel_group
+                for bucket in buffer.buckets:  # each rank has the sum of only its own share
+                    mine = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                    torch.distributed.all_gather_into_tensor(bucket.grad_data, mine, group)
+        tensors = {
+            tensor: tensor.data
+            for chunk in self.worker.model.chunks
+            for tensor in chunk.state_dict(keep_vars=True).values()
+            if torch.is_tensor(tensor)
+        }
+        for tensor in tensors:
+            tensor.data = getattr(tensor, "main_grad", torch.zeros_like(tensor))
+        result = {name: tensor.float().clone() for name, tensor in self.worker.model.export_weights()}
+        for tensor, data in tensors.items():
+            tensor.data = data
+        return result
+
+
+def on_ranks(recipe, function):
+    """What `function(rank)` gives on the first rank."""
+    return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe)))[0]
