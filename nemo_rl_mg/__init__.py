@@ -3,13 +3,14 @@
 import importlib
 from typing import Any
 
-__all__ = ["Batch", "InputError", "Policy", "RunError", "kernels", "load_recipe", "rewards", "train"]
+__all__ = ["Batch", "InputError", "Policy", "RunError", "StoppedEarly", "kernels", "load_recipe", "rewards", "train"]
 
 _HOMES = {
     "Batch": "batch",
     "InputError": "errors",
     "Policy": "policy.handle",
     "RunError": "errors",
+    "StoppedEarly": "errors",
     "load_recipe": "config",
     "train": "trainer",
 }

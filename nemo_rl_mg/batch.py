@@ -23,6 +23,7 @@ class Batch:
     groups: Tensor  # [S]; equal for the samples of one prompt
     per_token: dict[str, Tensor] = field(default_factory=dict)  # each [R, ...]
     per_sequence: dict[str, Tensor] = field(default_factory=dict)  # each [S, ...]
+    routes: Tensor | None = None  # [N, layers, top-k]: the experts that the generator chose for each token
 
     @classmethod
     def from_sequences(cls, prompts: Sequence[Ids], responses: Sequence[Ids], groups: Ids | None = None) -> Self:
@@ -32,7 +33,9 @@ class Batch:
             raise InputError(f"A batch got {len(prompts)} prompts, {len(responses)} responses, {len(groups)} groups.")
         if any(len(prompt) == 0 for prompt in prompts):
             raise InputError("Every prompt needs a token, from which its response's first token is predicted.")
-        parts = [torch.as_tensor(ids, dtype=torch.int32) for pair in zip(prompts, responses, strict=True) for ids in pair]
+        parts = [
+            torch.as_tensor(ids, dtype=torch.int32) for pair in zip(prompts, responses, strict=True) for ids in pair
+        ]
         sizes = torch.tensor([len(part) for part in parts])
         is_response = torch.tensor([False, True]).repeat(len(prompts)).repeat_interleave(sizes)
         return cls(torch.cat(parts), is_response, sizes.view(-1, 2).sum(1), groups)
@@ -79,6 +82,10 @@ class Batch:
         """[R] -> [S]"""
         return values.new_zeros(len(self)).index_add(0, self.sequence_of_token, values)
 
+    def mean_by_sequence(self, values: Tensor) -> Tensor:
+        """[R] -> [S]"""
+        return self.sum_by_sequence(values) / self.response_lengths.clamp(min=1)
+
     def split_by_sequence(self, values: Tensor) -> tuple[Tensor, ...]:
         """[R] -> S tensors"""
         return values.split(self.response_lengths.tolist())
@@ -93,6 +100,7 @@ class Batch:
             self.groups[sequences],
             {name: values[responses] for name, values in self.per_token.items()},
             {name: values[sequences] for name, values in self.per_sequence.items()},
+            None if self.routes is None else self.routes[tokens],
         )
 
     def split_groups(self, count: int) -> list[Self]:
@@ -101,6 +109,7 @@ class Batch:
         return [self.select(torch.isin(self.groups, share)) for share in shares if len(share)]
 
     def to(self, device: torch.device) -> Self:
+        """Without the routes, which no loss needs."""
         moved = type(self)(
             *(tensor.to(device) for tensor in (self.tokens, self.is_response, self.lengths, self.groups)),
             {name: values.to(device) for name, values in self.per_token.items()},

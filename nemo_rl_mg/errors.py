@@ -1,4 +1,4 @@
-"""The two kinds of failure that end a command with a message instead of a traceback."""
+"""The kinds of failure that end a command with a message instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,8 +8,20 @@ class InputError(ValueError):
     """A recipe, file or argument is wrong. The message names it. Exit status 2."""
 
 
+class DamagedCheckpoint(InputError):
+    """Its files are not as they were written."""
+
+
 class RunError(RuntimeError):
     """The input was accepted, but the run can't go on. Exit status 1."""
+
+
+class WorkerDied(RunError):
+    """A process ended or froze. Unlike an exception in it, that may not happen again."""
+
+
+class StoppedEarly(Exception):
+    """A signal or the time limit ended the run. Running it again goes on from its checkpoint. Exit status 75."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,12 +1,16 @@
 """Writing that a crash can't leave half done."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from nemo_rl_mg.errors import InputError
+import xxhash
+
+from nemo_rl_mg.errors import DamagedCheckpoint, InputError
 
 
 def write_text(file: Path, text: str) -> None:
@@ -14,6 +18,34 @@ def write_text(file: Path, text: str) -> None:
     draft.write_text(text, encoding="utf-8")
     _flush(draft)
     draft.replace(file)
+
+
+def append_text(file: Path, text: str) -> None:
+    with file.open("a", encoding="utf-8") as stream:
+        stream.write(text)
+    _flush(file)
+
+
+def write_record(file: Path, version: int, record: dict[str, Any]) -> None:
+    """JSON, with a format version and a checksum of its own."""
+    write_text(file, json.dumps({"format": version, "checksum": _checksum(record), **record}, indent=1) + "\n")
+
+
+def read_record(file: Path, newest_version: int) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(file.read_bytes()))
+        version = int(record.pop("format"))
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise DamagedCheckpoint(f"{file} can't be read: {error}") from error
+    if version > newest_version:
+        raise InputError(f"{file} has format {version}, from a later release. This one reads up to {newest_version}.")
+    if record.pop("checksum", None) != _checksum(record):
+        raise DamagedCheckpoint(f"{file} has changed since it was written.")
+    return record
+
+
+def _checksum(record: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(record, sort_keys=True).encode())
 
 
 @contextmanager

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+CPU = torch.device("cpu")
 
 
 class _Synchronous:
@@ -44,15 +48,33 @@ class _CudaMeansCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+    """gloo gathers only equal shares, and Megatron's expert-tensor parallelism has others."""
+    if all(output.shape == tensor.shape for output in outputs):
+        return torch.distributed.distributed_c10d.all_gather(outputs, tensor, group, async_op)
+    outputs[group.rank()].detach().copy_(tensor.detach())
+    for rank, output in enumerate(outputs):
+        torch.distributed.broadcast(output, group=group, group_src=rank)
+    return None
+
+
+def _norm(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool) -> tuple[Tensor, None]:
+    """In pieces, since `torch.norm` of a long float32 tensor loses three digits on a CPU."""
+    pieces = (piece for tensor in lists[0] for piece in tensor.flatten().split(1 << 18))
+    return torch.stack([piece.dot(piece) for piece in pieces]).double().sum(0, keepdim=True).sqrt().float(), None
+
+
 @cache
 def install() -> None:
     """For good, in this thread. Call it after importing Megatron."""
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+    from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
     stream = _Synchronous()
     vars(torch.cuda).update(
-        current_device=lambda: 0,
+        current_device=lambda: CPU,  # not an index: the mode below is off during a backward pass
         synchronize=lambda device=None: None,
         Stream=_Synchronous,
         Event=_Synchronous,
@@ -69,4 +91,8 @@ def install() -> None:
     token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
         tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
     )
+    needs_an_index = patch.object(torch.cuda, "current_device", lambda: 0)
+    RotaryEmbedding._get_cached_emb = needs_an_index(RotaryEmbedding._get_cached_emb)
+    vars(torch.distributed)["all_gather"] = _gather_uneven
+    clip_grads.l2_norm_impl = _norm
     _CudaMeansCpu().__enter__()

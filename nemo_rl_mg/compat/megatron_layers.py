@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 
+from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
 
-def supply_mamba(gated_norm: type, context_indices: Callable[[list[int], int, int], torch.Tensor], always: bool) -> None:
+
+def supply_mamba(
+    gated_norm: type, context_indices: Callable[[list[int], int, int], torch.Tensor], always: bool
+) -> None:
     from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 
     if always or not mamba_mixer.HAVE_MAMBA_SSM or mamba_mixer.causal_conv1d_fn is None:
@@ -44,3 +48,34 @@ def supply_gated_delta_net(convolution: Callable[..., torch.Tensor], always: boo
     if always or not common.HAVE_FLA:
         vars(common).update(HAVE_FLA=True, l2norm=common.torch_l2norm)
         vars(gdn).update(causal_conv1d=causal_conv1d, chunk_gated_delta_rule=delta_rule)
+
+
+def mend_latent_attention() -> None:
+    """Without Transformer Engine, it asks whether a tensor is an instance of None."""
+    from megatron.core.transformer import multi_latent_attention
+
+    if multi_latent_attention.QuantizedTensor is None:
+        multi_latent_attention.QuantizedTensor = ()
+
+
+def mend_layers(chunk: torch.nn.Module) -> None:
+    """Faults that raise no error. The tests of layouts fail without each of these."""
+    from megatron.bridge.models.qwen import qwen3_next_bridge
+    from megatron.core import tensor_parallel as parallel
+    from megatron.core.ssm.gated_delta_net import GatedDeltaNet
+
+    def whole_features(module: Any, inputs: Any, output: Any) -> Any:
+        return parallel.scatter_to_sequence_parallel_region(
+            parallel.gather_from_tensor_model_parallel_region(output[0])
+        ), None
+
+    # The bridge would hold this norm's weight less 1, which does not come back bit for bit.
+    qwen3_next_bridge.RMSNorm2ZeroCenteredRMSNormMapping = qwen3_next_bridge.AutoMapping
+    for module in chunk.modules():
+        if isinstance(module, GatedDeltaNet):
+            module.out_norm.zero_centered_gamma = False
+            module.register_forward_pre_hook(lambda net, _: wait_for_parameters(net.conv1d))
+        # If latent attention gathers this output itself, it fails to sum the shared key's gradient over the ranks.
+        projection = getattr(module, "linear_kv_down_proj", None)
+        if isinstance(projection, parallel.ColumnParallelLinear) and projection.sequence_parallel:
+            projection.register_forward_hook(whole_features)

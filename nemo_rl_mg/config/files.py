@@ -1,5 +1,6 @@
 """Reading recipes, with `defaults:`, overrides and interpolation, and writing them back."""
 
+import glob
 import io
 import os
 import re
@@ -21,7 +22,8 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Values = dict[str, Any]
 
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
-PATH_KEYS = ("model.name", "data.train", "data.validation", "reward")
+CODE_KEYS = ("reward", "reward.function", "environment.name", "algorithm.advantage", "algorithm.loss")
+PATH_KEYS = ("model.name", "data.train", "data.validation", *CODE_KEYS)
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -119,16 +121,16 @@ def _parse_override(override: str) -> Values:
 
 
 def _anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
-    """Make each path absolute, if it exists."""
+    """Make each path absolute, if it exists. Not with pathlib, which raises on an unknown user or a long name."""
     if isinstance(values, dict):
         return {name: _anchor_paths(value, folder, f"{key}.{name}".lstrip(".")) for name, value in values.items()}
     if key in PATH_KEYS and isinstance(values, list):
         return [_anchor_paths(value, folder, key) for value in values]
-    if key in PATH_KEYS and isinstance(values, str) and (key != "reward" or ":" in values):
-        file = values.rpartition(":")[0] if key == "reward" else values
+    if key in PATH_KEYS and isinstance(values, str) and (key not in CODE_KEYS or ":" in values):
+        file = values.rpartition(":")[0] if key in CODE_KEYS else values
         for base in (Path(), folder):
-            path = base / os.path.expanduser(file)  # noqa: PTH111 (pathlib raises on an unknown user)
-            if file and os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
+            path = base / os.path.expanduser(file)  # noqa: PTH111
+            if file and (os.path.exists(path) or glob.glob(str(path), recursive=True)):  # noqa: PTH110, PTH207
                 return str(path.absolute()) + values.removeprefix(file)
     return values
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nemo_rl_mg.config.schema import Recipe
+from nemo_rl_mg.config.schema import Recipe, Reward
 from nemo_rl_mg.errors import nearest
 
 
@@ -37,6 +37,10 @@ def keys() -> dict[str, Key]:
 def _allowed(field: dict[str, Any]) -> str:
     if "anyOf" in field:
         return " or ".join(map(_allowed, field["anyOf"]))
+    if "$ref" in field:
+        return f"a mapping of {', '.join(Reward.model_fields)}"
+    if "pattern" in field:
+        return f"text that starts with {field['pattern'].lstrip('^')}"
     if "enum" in field or "const" in field:
         return " or ".join(map(str, field.get("enum") or [field["const"]]))
     if field["type"] == "array":
@@ -53,11 +57,13 @@ def explain(error: ValidationError, values: dict[str, Any]) -> list[str]:
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         key = path[0] if path and path[0] in keys() else ".".join(path[:2])
-        if not path:
+        if not path or problem["type"] == "value_error":
             text = problem["msg"].removeprefix("Value error, ")
+        elif problem["type"] == "extra_forbidden" and key == "reward":
+            text = problems[key] = f"{path[-1]} is not a key of a reward.{nearest(path[-1], Reward.model_fields)}"
         elif problem["type"] in ("extra_forbidden", "invalid_key"):
             text = f"{key} is not a key.{_suggestion(key)}"
-        elif problem["type"] == "missing":
+        elif problem["type"] == "missing" and key.startswith("model"):
             text = "model.name is required."
         elif key in keys():
             given = values[key] if key in values else values[path[0]][path[1]]

@@ -1,25 +1,11 @@
-"""Every key of a recipe, with its default and meaning. docs/recipe-keys.md is generated from this file."""
+"""Every key of a recipe, with its default and meaning. docs/recipe-keys.md is generated from them."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Files = Text | Annotated[list[Text], Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-    def but(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+from nemo_rl_mg.config.algorithm import Algorithm
+from nemo_rl_mg.config.section import Beta, Count, Files, NonNegative, Positive, Section, Share, Switch, Text, Whole
 
 
 class Model(Section):
@@ -27,6 +13,8 @@ class Model(Section):
     """A Hugging Face hub id, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPU and float32 on CPU. Gradients and optimizer state are always float32."""
+    float32_head: bool = False
+    """Compute the logits in float32, in the trainer and the generator alike."""
     recompute_activations: bool = False
     """Keep only each layer's input, and run the layer again in the backward pass."""
     freeze_router: bool = False
@@ -50,6 +38,10 @@ class Cluster(Section):
     """GPUs; processes on CPU."""
     address: Text | None = None
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
+    heartbeat_seconds: Positive = 120.0
+    """A worker that gives no sign of life for this long is taken for dead."""
+    max_restarts: Whole = 3
+    """How often a run starts again from its checkpoint after a worker's death, and how often a generator does."""
 
 
 class Parallel(Section):
@@ -73,15 +65,58 @@ class Parallel(Section):
 
 class Data(Section):
     train: Files | None = None
-    """A JSONL file, or a list of them. Training needs it."""
+    """A file, a glob, a hub data set as `owner/name[:config][@split]`, or a list of them. Training needs it."""
     validation: Files | None = None
     """Held-out prompts, in the same form."""
+    prompt_column: Text | None = None
+    """By default, found by its name. A dot reaches into a nested column."""
+    answer_column: Text | None = None
+    """Likewise, for what the reward compares a response with."""
     max_prompt_tokens: Count | None = None
-    """Longer prompts are dropped and counted. By default, the model's length less `generation.max_new_tokens`."""
+    """By default, the model's length less `generation.max_new_tokens`."""
+    long_prompts: Literal["drop", "refuse"] = "drop"
+    """What becomes of a longer prompt. Dropped ones are counted."""
     chat_template: bool = True
     """Render prompts with the model's chat template. A string becomes one user message."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
+    prompt_template: Text | None = None
+    """Text with `{prompt}` in it, which takes the place of the last user message."""
+    chat_template_options: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+
+
+class Reward(Section):
+    function: Text
+    """`math`, `my_file.py:function` or `my.module:function`."""
+    weight: float = 1.0
+    """A sample's reward is the weighted sum."""
+    name: Text | None = None
+    """Its name in the metrics. By default, the function's."""
+    sources: list[Text] | None = None
+    """The data sources that it scores. By default, all."""
+    options: dict[str, Any] = {}
+    """More keyword arguments for it."""
+
+
+class Scoring(Section):
+    workers: Count | Literal["auto"] = "auto"
+    """Processes that call the reward functions. `auto` is half of the cores, and at most 16."""
+    timeout_seconds: Positive = 60.0
+    """A call that takes longer is ended, and its sample left out."""
+    max_failure_share: Share = 0.5
+    """The run stops if more of a step's samples fail, in the reward or the environment."""
+
+
+class Environment(Section):
+    name: Text | None = None
+    """`my_file.py:Class`, for episodes of several turns."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the class."""
+    max_turns: Count = 8
+    """Replies in one episode."""
+    timeout_seconds: Positive = 300.0
+    """An episode is left out if one of its environment's calls takes longer."""
 
 
 class Sampling(Section):
@@ -102,17 +137,31 @@ class Sampling(Section):
 
 class Generation(Sampling):
     max_new_tokens: Count = 512
-    """The longest response."""
+    """The longest response. In an episode of several turns, the environment's tokens count too."""
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vllm on GPU and transformers on CPU."""
     dedicated_devices: Whole = 0
     """Devices that only generate, taken out of the cluster's. 0 shares the trainer's."""
     tensor_parallel: Count = 1
-    """Devices for each replica of the engine."""
+    """Devices that share each of the engine's matrices."""
+    data_parallel: Count = 1
+    """Tensor-parallel groups in one replica of the engine. They share an MoE's experts."""
+    expert_parallel: bool = False
+    """Give each device of a replica whole experts, instead of a slice of each."""
+    replay_routes: Switch = "auto"
+    """The trainer uses the experts that the generator chose. `auto` does for an MoE on vLLM."""
+    replay_kept_set: Switch = "auto"
+    """The trainer uses the top-k set that the generator sampled from. `auto` does for a top-k up to 256."""
+    offload: Switch = "auto"
+    """Move the trainer to the host while engines on its devices generate. `auto` does on GPU."""
     bucket_mib: Positive = 128.0
     """New weights reach the engines in buckets of this size."""
     vllm: dict[str, Any] = {}
     """Fields of vLLM's `EngineArgs`, passed through."""
+
+    @property
+    def replica_devices(self) -> int:
+        return self.tensor_parallel * self.data_parallel
 
 
 class Validation(Sampling):
@@ -122,19 +171,8 @@ class Validation(Sampling):
     """0 takes the likeliest token."""
     every: Count = 10
     """Steps between validations. There is also one before the first step and one after the last."""
-
-
-class Algorithm(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    kl_coef: NonNegative = 0.0
-    """The weight of the KL divergence from the initial model. At 0, no reference model is kept."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The ratio to the old policy is clipped below at 1 less this."""
-    clip_high: NonNegative = 0.2
-    """The ratio is clipped above at 1 plus this."""
-    importance_max: Positive = 2.0
-    """The cap on a token's weight, which is its old probability over the generator's."""
+    pass_reward: float = 1.0
+    """For pass@k, a response passes with this reward or more."""
 
 
 class Optimizer(Section):
@@ -169,10 +207,16 @@ class Train(Section):
     """Optimizer steps, on disjoint mini-batches of whole groups. Metrics are their mean."""
     tokens_per_microbatch: Count | Literal["auto"] = "auto"
     """A longer sequence goes alone. `auto` is 8,192 on GPU and 2,048 on CPU, times `parallel.context`."""
-    packing: bool | Literal["auto"] = "auto"
+    packing: Switch = "auto"
     """Join sequences end to end, instead of padding them. `auto` packs every tested family."""
-    max_staleness: Literal[0] = 0
-    """Policy versions that a sample may lag."""
+    share_prompts: Switch = "auto"
+    """Compute a group's prompt once. `auto` does for packed sequences without context parallelism."""
+    skip_idle_work: bool = True
+    """Leave out the samples and the passes that can't affect the update."""
+    max_staleness: Whole = 0
+    """Policy versions that a sample may lag. Above 0, dedicated devices generate while the trainer works."""
+    time_limit_minutes: Positive | None = None
+    """Save and stop in time for this, counted from the command's start. In a Slurm job, its own limit holds too."""
     seed: Whole = 0
     """Decides the order of the prompts and every sample."""
 
@@ -182,8 +226,25 @@ class Output(Section):
     """The run directory. For a recipe file, `runs/` and the file's name by default."""
     save_every: Count | None = 50
     """Steps between checkpoints. The last step is saved too. null saves none."""
+    keep_last: Count | None = 2
+    """How many of the newest checkpoints stay. null keeps all."""
+    keep_best: Whole = 1
+    """How many more stay for their `best_metric`."""
+    best_metric: Annotated[str, Field(pattern="^validation/")] = "validation/reward"
+    """A validation metric, of which more is better. Only a step that is both validated and saved has it."""
+    profile_step: Count | None = None
+    """Write a PyTorch profiler trace of this step's update, for each rank, to `profiles/`."""
     rollouts: Literal["sample", "all", "none"] = "sample"
     """Which samples are written out. `sample` is the first four groups of each step."""
+
+
+class Tracking(Section):
+    tensorboard: bool = False
+    """Write events to `tensorboard/` in the run directory."""
+    wandb: dict[str, Any] | None = None
+    """Arguments of `wandb.init`, such as `{project: mine}`. Needs the `wandb` extra."""
+    mlflow: dict[str, Any] | None = None
+    """Any of `tracking_uri`, `experiment_name`, `run_name` and `tags`. Needs the `mlflow` extra."""
 
 
 class Recipe(Section):
@@ -191,14 +252,22 @@ class Recipe(Section):
     cluster: Cluster = Cluster()
     parallel: Parallel = Parallel()
     data: Data = Data()
-    reward: Text = "math"
-    """`math`, or your own as `my_file.py:function`."""
+    reward: Text | list[Text | Reward] | None = "math"
+    """`math`, your own as `my_file.py:function`, or a list. null leaves the reward to the environment."""
+    scoring: Scoring = Scoring()
+    environment: Environment = Environment()
     generation: Generation = Generation()
     validation: Validation = Validation()
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
     train: Train = Train()
     output: Output = Output()
+    tracking: Tracking = Tracking()
+
+    @property
+    def rewards(self) -> list[Reward]:
+        listed = [self.reward] if isinstance(self.reward, str) else self.reward or []
+        return [Reward(function=reward) if isinstance(reward, str) else reward for reward in listed]
 
     @property
     def devices(self) -> int:
@@ -207,6 +276,10 @@ class Recipe(Section):
     @property
     def trainer_ranks(self) -> int:
         return self.devices - self.generation.dedicated_devices
+
+    @property
+    def generator_devices(self) -> int:
+        return self.generation.dedicated_devices or self.devices
 
     @property
     def data_parallel(self) -> int:
@@ -221,10 +294,20 @@ class Recipe(Section):
                 "to train on. Raise cluster.devices_per_node."
             )
         if train.updates_per_step > train.prompts_per_step:
-            raise ValueError(f"train.updates_per_step must be at most train.prompts_per_step, {train.prompts_per_step}.")
+            raise ValueError(
+                f"train.updates_per_step must be at most train.prompts_per_step, {train.prompts_per_step}."
+            )
         for key in ("min_lr", "warmup_start_lr"):
             if getattr(optimizer, key) > optimizer.lr:
                 raise ValueError(f"optimizer.{key} must be at most optimizer.lr, {optimizer.lr}.")
         if self.data.system_prompt is not None and not self.data.chat_template:
             raise ValueError("data.system_prompt needs data.chat_template.")
+        if self.environment.name and not self.data.chat_template:
+            raise ValueError("environment.name needs data.chat_template.")
+        if not self.rewards and not self.environment.name:
+            raise ValueError("reward can be empty only with an environment.name.")
+        if self.data.prompt_template and "{prompt}" not in self.data.prompt_template:
+            raise ValueError("data.prompt_template must have {prompt} in it.")
+        if train.max_staleness and not dedicated:
+            raise ValueError("train.max_staleness above 0 needs generation.dedicated_devices, to generate meanwhile.")
         return self

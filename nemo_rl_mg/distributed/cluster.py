@@ -30,6 +30,7 @@ class Cluster:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self._key = recipe, secrets.token_bytes(32)
         self._on_gpu = recipe.cluster.device == "cuda"
+        self._is_embedded = not (recipe.cluster.address or ray.is_initialized())
         with ExitStack() as exits:
             self._exits = exits
             self._connect()
@@ -45,15 +46,15 @@ class Cluster:
     @cached_property
     def trainers(self) -> WorkerGroup:
         ranks = self.recipe.trainer_ranks
-        return WorkerGroup(self._spawn(f"trainer-{rank}", range(rank, rank + 1), ranks) for rank in range(ranks))
+        return WorkerGroup(self._spawn(f"trainer-{rank}", rank, ranks) for rank in range(ranks))
 
-    @cached_property
-    def generators(self) -> WorkerGroup:
-        """One for each replica of the engine, which sees all of that replica's devices."""
-        total, generation = self.recipe.devices, self.recipe.generation
-        count, width = generation.dedicated_devices or total, generation.tensor_parallel
-        firsts = enumerate(range(total - count, total, width))
-        return WorkerGroup(self._spawn(f"generator-{index}", range(first, first + width), count) for index, first in firsts)
+    def spawn_replica(self, index: int) -> WorkerGroup:
+        """New processes for one replica of the engine, one on each of its devices."""
+        count, width = self.recipe.generator_devices, self.recipe.generation.replica_devices
+        ranks = range(index * width, (index + 1) * width)
+        return WorkerGroup(
+            self._spawn(f"generator-{rank}", self.recipe.devices - count + rank, count) for rank in ranks
+        )
 
     @cached_property
     def store(self) -> groups.Address:
@@ -68,7 +69,10 @@ class Cluster:
         quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         if address := self.recipe.cluster.address:
             self._exits.callback(ray.shutdown)
-            ray.init(address, **quiet)
+            try:
+                ray.init(address, **quiet)
+            except (OSError, ValueError) as error:
+                raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from error
         else:
             # Not in the run directory: the paths of Ray's sockets must be short.
             scratch = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
@@ -79,33 +83,38 @@ class Cluster:
         cluster = self.recipe.cluster
         bundle = {"GPU": cluster.devices_per_node} if self._on_gpu else {"CPU": 0.01}
         self._placement = ray.util.placement_group([bundle] * cluster.nodes, "STRICT_SPREAD")
-        self._exits.callback(ray.util.remove_placement_group, self._placement)
+        if not self._is_embedded:
+            self._exits.callback(ray.util.remove_placement_group, self._placement)  # which ends the workers
         if not self._placement.wait(PLACEMENT_SECONDS):
-            raise InputError(f"The Ray cluster has no {cluster.nodes} nodes with {cluster.devices_per_node} free devices each.")
+            raise InputError(
+                f"The Ray cluster has no {cluster.nodes} nodes with {cluster.devices_per_node} free devices each."
+            )
 
         def survey() -> tuple[list[str], int]:
             return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","), len(os.sched_getaffinity(0))
 
         task = ray.remote(num_cpus=0, num_gpus=bundle.get("GPU", 0))(survey)
-        self._nodes = ray.get([task.options(scheduling_strategy=self._on(node)).remote() for node in range(cluster.nodes)])
+        self._nodes = ray.get(
+            [task.options(scheduling_strategy=self._on(node)).remote() for node in range(cluster.nodes)]
+        )
 
     def _on(self, node: int) -> Any:
         return PlacementGroupSchedulingStrategy(self._placement, node)
 
-    def _spawn(self, name: str, devices: range, peers: int) -> Worker:
+    def _spawn(self, name: str, device: int, peers: int) -> Worker:
         """`peers` devices are at work together, and share the cores."""
         cluster = self.recipe.cluster
-        node, first = divmod(devices[0], cluster.devices_per_node)
+        node, index = divmod(device, cluster.devices_per_node)
         gpus, cores = self._nodes[node]
         environment = NO_STATISTICS | {
             # Workers claim no GPU from Ray, since two may share one. The placement group holds them all.
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + len(devices)]) if self._on_gpu else "",
-            "CUDA_DEVICE_MAX_CONNECTIONS": "1",  # Megatron's tensor-parallel overlap depends on the order of launches
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus) if self._on_gpu else "",
+            "LOCAL_RANK": str(index),
         }
         environment |= LOOPBACK if cluster.nodes == 1 else {}
-        environment |= {} if cluster.address else {"HOME": str(Path.home())}
+        environment |= {"HOME": str(Path.home())} if self._is_embedded else {}
         log = Path(self.recipe.output.dir, "logs", f"{name}.log")
+        peers = self.recipe.devices if self.recipe.train.max_staleness else peers
         threads = max(1, cores // min(peers, cluster.devices_per_node))
-        actor = ray.remote(num_cpus=0, scheduling_strategy=self._on(node))(Host).remote(environment, log, self._key, threads)
-        self._exits.callback(ray.kill, actor)
-        return Worker(name, actor, log)
+        host = ray.remote(num_cpus=0, scheduling_strategy=self._on(node))(Host)
+        return Worker(name, host.remote(environment, log, self._key, threads), log, cluster.heartbeat_seconds)

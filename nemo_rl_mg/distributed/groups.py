@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 
 Address = tuple[str, int]
@@ -18,12 +19,17 @@ def open_store(host: str) -> Address:
     """Serve the store at which ranks meet, for as long as this process lives. The port is never let go, nor guessed."""
     listener = socket.create_server((host, 0), backlog=4096)
     port = listener.getsockname()[1]
-    _servers.append(dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()))
+    _servers.append(
+        dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    )
     return host, port
 
 
-def join_world(address: Address, rank: int, size: int, device: str) -> None:
-    store = dist.PrefixStore("world", dist.TCPStore(*address))
+def join_world(address: Address, name: str, rank: int, size: int, device: str) -> None:
+    """Also makes this process's own GPU the current one. It sees all of its node's, which peer transfers need."""
+    if device == "cuda":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    store = dist.PrefixStore(name, dist.TCPStore(*address))
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 
 

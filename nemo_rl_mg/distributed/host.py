@@ -1,18 +1,38 @@
 """The Ray actor that every worker lives in."""
 
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ray
+from ray.experimental import internal_kv
+
+from nemo_rl_mg.processes import die_with_parent
+
+
+def read_pulse(actor: Any) -> bytes | None:
+    """It changes every second, for as long as the actor's process runs."""
+    return internal_kv._internal_kv_get(f"pulse {actor._actor_id.hex()}")
+
+
+def _beat(actor_id: str) -> None:
+    for count in itertools.count():
+        internal_kv._internal_kv_put(f"pulse {actor_id}", str(count))
+        time.sleep(1)
+
 
 class Host:
     def __init__(self, environment: dict[str, str], log: Path, key: bytes, threads: int) -> None:
         """Runs before anything imports torch, which reads some of the environment only once."""
+        die_with_parent()
         os.environ.update(environment, OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
         multiprocessing.current_process().authkey = key  # lets the run's processes open each other's shared memory
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -20,6 +40,8 @@ class Host:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         faulthandler.enable()
+        print(f"Process {os.getpid()} on {os.uname().nodename}", flush=True)
+        threading.Thread(target=_beat, args=[ray.get_runtime_context().get_actor_id()], daemon=True).start()
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -41,7 +41,9 @@ class Parcel:
 class Sender:
     """Every trainer rank has one, since an export needs them all. Without a `link`, each serves its own device."""
 
-    def __init__(self, weights: Callable[[], Weights], device: torch.device, bucket_bytes: int, link: Link | None) -> None:
+    def __init__(
+        self, weights: Callable[[], Weights], device: torch.device, bucket_bytes: int, link: Link | None
+    ) -> None:
         self._weights, self._device, self._bucket_bytes, self._link = weights, device, bucket_bytes, link
         self._is_needed = link is None or torch.distributed.get_rank() == 0
         if link and self._is_needed:

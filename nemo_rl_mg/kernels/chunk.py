@@ -11,8 +11,8 @@ from nemo_rl_mg.kernels import filters, sparse
 from nemo_rl_mg.kernels.logits import Logits
 from nemo_rl_mg.kernels.passes import Cut
 from nemo_rl_mg.kernels.ranks import Ranks
-from nemo_rl_mg.kernels.scores import Scores
 from nemo_rl_mg.kernels.sparse import Entries
+from nemo_rl_mg.scores import Scores
 
 # A top-p set is listed if it is this much smaller than the vocabulary. A larger one is found again from its cut.
 SPARSITY = 128
@@ -49,7 +49,9 @@ class Chunk:
         self.is_dense = False
         self.cut: Cut | None = None
 
-    def forward(self, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, buffer: Tensor) -> Scores:
+    def forward(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, buffer: Tensor
+    ) -> Scores:
         request, ranks, tokens = self.request, self.request.ranks, len(hidden)
         take = partial(sparse.products, hidden, weight)
         sums = hidden.new_zeros(2, tokens, dtype=torch.float32)
@@ -94,7 +96,13 @@ class Chunk:
         )
 
     def backward(
-        self, hidden: Tensor, weight: Tensor, of: Scores, to_hidden: Tensor | None, to_weight: Tensor | None, buffer: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        of: Scores,
+        to_hidden: Tensor | None,
+        to_weight: Tensor | None,
+        buffer: Tensor,
     ) -> None:
         """Add to the gradients, given those `of` the scores."""
         scale = self.request.scale
@@ -137,7 +145,9 @@ class Chunk:
     def _nucleus(self, logits: Logits, nothing: Tensor) -> tuple[Entries, Tensor]:
         """The listed part of the top-p set, and the moments of its dense part."""
         request = self.request
-        cut = filters.top_p_cut(logits, self.shift, request.scale, self.mass, request.vocab_size, request.top_p, request.ranks)
+        cut = filters.top_p_cut(
+            logits, self.shift, request.scale, self.mass, request.vocab_size, request.top_p, request.ranks
+        )
         if logits.count(cut.value) * SPARSITY <= logits.values.numel():
             listed = logits.at_least(cut.value)
             return listed.where(cut.keeps(*listed)), nothing

@@ -33,10 +33,14 @@ def top_k_set(logits: Logits, shift: Tensor, scale: float, k: int, p: float, ran
     return survivors.where(cut.keeps(*survivors))
 
 
-def top_p_cut(logits: Logits, shift: Tensor, scale: float, total: Tensor, vocab_size: int, p: float, ranks: Ranks) -> Cut:
+def top_p_cut(
+    logits: Logits, shift: Tensor, scale: float, total: Tensor, vocab_size: int, p: float, ranks: Ranks
+) -> Cut:
     """`total` [T] is the whole vocabulary's mass. The ranks exchange histograms of mass."""
     # Tokens below this floor can't hold 1 − p between them. The margin covers rounding.
-    floor = (shift + (0.99 * (1 - p) * total / vocab_size).log() / scale).float().nextafter(shift.new_tensor(-torch.inf))
+    floor = (
+        (shift + (0.99 * (1 - p) * total / vocab_size).log() / scale).float().nextafter(shift.new_tensor(-torch.inf))
+    )
     pieces = int(ranks.max(logits.count(floor))) // CANDIDATES_AT_ONCE + 1
     step, cuts = -(-len(floor) // pieces), []
     for start in range(0, len(floor), step):

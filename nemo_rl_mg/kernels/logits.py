@@ -38,7 +38,9 @@ class Logits:
         candidates = self._take(torch.arange(len(self), device=blocks.device)[:, None], blocks).flatten(1)
         candidates = torch.nn.functional.pad(candidates, (0, max(0, k - candidates.shape[1])), value=-torch.inf)
         values, places = candidates.topk(k, sorted=False)
-        return values.float(), blocks.gather(1, (places // BLOCK).clamp(max=blocks.shape[1] - 1)) * BLOCK + places % BLOCK
+        return values.float(), blocks.gather(
+            1, (places // BLOCK).clamp(max=blocks.shape[1] - 1)
+        ) * BLOCK + places % BLOCK
 
     def count(self, floor: Tensor) -> Tensor:
         return (self.values >= floor[:, None]).count_nonzero()

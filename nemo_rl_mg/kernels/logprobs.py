@@ -11,7 +11,7 @@ from nemo_rl_mg.kernels import passes
 from nemo_rl_mg.kernels.chunk import Chunk, Request
 from nemo_rl_mg.kernels.logits import new_buffer
 from nemo_rl_mg.kernels.ranks import Ranks
-from nemo_rl_mg.kernels.scores import Scores
+from nemo_rl_mg.scores import Scores
 
 CHUNK_BYTES = 160 << 20
 
@@ -48,7 +48,9 @@ def token_logprobs(
         hidden, weight = hidden.float(), weight.float()
     top_k = top_k if top_k and 0 < top_k < vocab_size else None
     first_id = len(weight) * ranks.rank
-    request = Request(1 / temperature, top_k, top_p, unfiltered, entropy, top_logprobs, vocab_size, first_id, ranks, passes)
+    request = Request(
+        1 / temperature, top_k, top_p, unfiltered, entropy, top_logprobs, vocab_size, first_id, ranks, passes
+    )
 
     def score(rows: Tensor | slice, recorded: Tensor | None) -> Scores:
         return Scores(*_Score.apply(hidden[rows], weight, targets[rows].long(), recorded, request))
@@ -67,7 +69,9 @@ def token_logprobs(
 
 class _Score(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, request: Request) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, request: Request
+    ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
         count = max(1, math.ceil(len(hidden) * len(weight) * weight.element_size() / CHUNK_BYTES))
@@ -107,7 +111,12 @@ def _empty(hidden: Tensor, request: Request) -> Scores:
         return hidden.new_zeros(0, *shape, dtype=dtype) if wanted else None
 
     top = request.top_logprobs
-    optional = nothing(request.unfiltered), nothing(request.entropy), nothing(top, top), nothing(top, top, dtype=torch.long)
+    optional = (
+        nothing(request.unfiltered),
+        nothing(request.entropy),
+        nothing(top, top),
+        nothing(top, top, dtype=torch.long),
+    )
     return Scores(nothing(True), nothing(True, dtype=torch.bool), *optional)
 
 

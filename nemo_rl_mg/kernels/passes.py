@@ -46,7 +46,9 @@ def gradient(
         torch.mul(levels.exp_(), factor, out=logits[rows])
 
 
-def _blocks(logits: Tensor, shift: Tensor, scale: float, cut: Cut | None) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+def _blocks(
+    logits: Tensor, shift: Tensor, scale: float, cut: Cut | None
+) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
     """A few rows at a time, so that a CPU makes all its steps on them in its cache."""
     step = max(1, CACHED_ELEMENTS * (1 if logits.is_cpu else 256) // max(1, logits.shape[1]))
     columns = torch.arange(logits.shape[1], device=logits.device)

@@ -1,9 +1,11 @@
 """Hugging Face model folders, read and written one tensor at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -15,7 +17,16 @@ from nemo_rl_mg.models import hub
 SHARD_BYTES = 2 << 30
 
 
-def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+def is_trained(name: str, config: Any) -> bool:
+    """Not so: multi-token prediction layers, RoPE tables, and a second copy of tied embeddings."""
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    is_extra_layer = name.startswith("mtp.") or (layer and int(layer[1]) >= config.num_hidden_layers)
+    return not (
+        is_extra_layer or name.endswith(".inv_freq") or (name == "lm_head.weight" and config.tie_word_embeddings)
+    )
+
+
+def trained_shapes(folder: Path, config: Any) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for file in hub.weight_files(folder):
         try:
@@ -23,7 +34,7 @@ def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
                 shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
         except SafetensorError as error:
             raise InputError(f"model.name: {file} is damaged: {error}") from error
-    return shapes
+    return {name: shape for name, shape in shapes.items() if is_trained(name, config)}
 
 
 def write_folder(folder: Path, weights: Iterable[tuple[str, Tensor]], source: Path, dtype: str) -> None:
@@ -55,7 +66,9 @@ def write_folder(folder: Path, weights: Iterable[tuple[str, Tensor]], source: Pa
 
 
 def _with_untrained(weights: Iterable[tuple[str, Tensor]], source: Path) -> Iterator[tuple[str, Tensor]]:
-    written = {"lm_head.weight"}  # if it is not among the weights, it is a copy of the embedding that is now out of date
+    written = {
+        "lm_head.weight"
+    }  # if it is not among the weights, it is a copy of the embedding that is now out of date
     for name, tensor in weights:
         written.add(name)
         yield name, tensor

@@ -23,10 +23,27 @@ def check_layout(recipe: Recipe, shape: Shape) -> None:
         return round(sum(steps), 6), sum(getattr(other, size) for size in SIZES)
 
     best = min(valid_layouts(asked, ranks, shape), key=distance)
-    changes = [f"parallel.{size}={getattr(best, size)}" for size in SIZES if getattr(best, size) != getattr(asked, size)]
+    changes = [
+        f"parallel.{size}={getattr(best, size)}" for size in SIZES if getattr(best, size) != getattr(asked, size)
+    ]
     if best.layers_per_stage != asked.layers_per_stage:
         changes.append("parallel.layers_per_stage=null")
     raise InputError(f"{reason}. The nearest valid layout has {' '.join(changes)}.")
+
+
+def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
+    generation, devices = recipe.generation, recipe.generator_devices
+    if devices % generation.replica_devices:
+        raise InputError(
+            f"generation.tensor_parallel × generation.data_parallel is {generation.replica_devices}, which does not "
+            f"divide the generator's {devices} devices."
+        )
+    if not shape.experts and (generation.data_parallel > 1 or generation.expert_parallel):
+        raise InputError(
+            "generation.data_parallel and expert_parallel are for MoE models. Spare devices make replicas."
+        )
+    if (heads := shape.by_tensor.get("num_attention_heads", 0)) % generation.tensor_parallel:
+        raise InputError(f"generation.tensor_parallel must divide num_attention_heads, {heads}.")
 
 
 def valid_layouts(asked: Parallel, ranks: int, shape: Shape) -> Iterator[Parallel]:
@@ -36,7 +53,9 @@ def valid_layouts(asked: Parallel, ranks: int, shape: Shape) -> Iterator[Paralle
         if ranks % (tensor * context * pipeline) or ranks % (expert * expert_tensor * pipeline):
             continue
         for virtual in range(1, min(asked.virtual_pipeline, shape.layers) + 1):
-            layout = asked.but(**dict(zip(SIZES, (tensor, pipeline, context, expert, expert_tensor, virtual), strict=True)))
+            layout = asked.but(
+                **dict(zip(SIZES, (tensor, pipeline, context, expert, expert_tensor, virtual), strict=True))
+            )
             for candidate in (layout, layout.but(layers_per_stage=None)):
                 if not any(_objections(candidate, ranks, shape)):
                     yield candidate

@@ -1,6 +1,5 @@
 """This rank's part of a Hugging Face model, as Megatron modules."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,17 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.module import convert_module_to_dtype_except_fp32_marked
 from torch import Tensor
 
+from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of
-from nemo_rl_mg.models.folder import tensor_shapes
+from nemo_rl_mg.models.folder import is_trained, trained_shapes
 from nemo_rl_mg.models.options import megatron_options
 from nemo_rl_mg.models.portable import specs
 from nemo_rl_mg.models.resolve import shape_of, uses_transformer_engine
+
+VOCABULARY = ("embeddings.weight", "lm_head.weight")
 
 
 class Model:
@@ -36,6 +38,7 @@ class Model:
         self.config = self.chunks[0].config
         for chunk in self.chunks:
             _refuse_unusual_head(chunk)
+            mend_layers(chunk)
         try:
             self._tasks = self.bridge.get_conversion_tasks(self.chunks)
         except ValueError as error:
@@ -45,7 +48,7 @@ class Model:
         """Read the folder's weights, one at a time. Any that is missing, extra or misshapen is an error."""
         # The bridge would pad or pass over some of them, so first see what an export would hold.
         wanted = {name: tuple(tensor.shape) for name, tensor in self.export_weights()}
-        found = {name: shape for name, shape in tensor_shapes(self.folder).items() if self._is_trained(name)}
+        found = trained_shapes(self.folder, self.hf_config)
         problems = [
             *(f"{name} is missing" for name in wanted if name not in found),
             *(f"{name} is not part of the model that config.json describes" for name in found if name not in wanted),
@@ -63,13 +66,10 @@ class Model:
     def export_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each whole tensor in turn, by its name in the folder. Every rank must read to the end."""
         weights = self.bridge.export_hf_weights(self.chunks, show_progress=False, conversion_tasks=self._tasks)
-        return ((name, tensor.detach()) for name, tensor in weights if self._is_trained(name))
-
-    def _is_trained(self, name: str) -> bool:
-        """Not so: multi-token prediction layers, RoPE tables, and a second copy of tied embeddings."""
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        is_tied = name == "lm_head.weight" and self.hf_config.tie_word_embeddings
-        return not (is_tied or name.startswith("mtp.") or name.endswith(".inv_freq") or (layer and int(layer[1]) >= self.shape.layers))
+        for name, tensor in weights:
+            if is_trained(name, self.hf_config):
+                # The bridge takes the padding off the vocabulary only under the most common names.
+                yield name, (tensor[: self.shape.vocab_size] if name.endswith(VOCABULARY) else tensor).detach()
 
     def _build(self, recipe: Recipe) -> list[Any]:
         try:
@@ -78,7 +78,11 @@ class Model:
             config = self.bridge.to_megatron_provider(load_weights=False)
             build = config.provide_distributed_model
         family, pattern = family_of(hub.read_config(recipe.model.name)), getattr(config, "hybrid_layer_pattern", None)
-        options = megatron_options(recipe, self.shape.layers, pattern) | family.megatron(self.hf_config) | recipe.model.megatron
+        options = (
+            megatron_options(recipe, self.shape.layers, pattern)
+            | family.megatron(self.hf_config)
+            | recipe.model.megatron
+        )
         for name, value in options.items():
             setattr(config, name, value)
         if not uses_transformer_engine(recipe):

@@ -8,7 +8,7 @@ from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of, tested_families
-from nemo_rl_mg.models.layout import check_layout
+from nemo_rl_mg.models.layout import check_generator_layout, check_layout
 from nemo_rl_mg.models.shape import Shape
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,9 @@ def uses_transformer_engine(recipe: Recipe) -> bool:
 def resolve(recipe: Recipe) -> Recipe:
     config = hub.read_config(recipe.model.name)
     is_tested = family_of(config).is_tested
-    check_layout(recipe, shape_of(recipe))
+    shape = shape_of(recipe)
+    check_layout(recipe, shape)
+    check_generator_layout(recipe, shape)
     recipe = recipe.but(cluster=recipe.cluster.but(device=_device(recipe)))
     on_gpu = recipe.cluster.device == "cuda"
     if not is_tested and not uses_transformer_engine(recipe):
@@ -42,15 +44,50 @@ def resolve(recipe: Recipe) -> Recipe:
     if on_gpu and not uses_transformer_engine(recipe):
         log.warning("Transformer Engine is not installed, so the slower portable layers run. Install the `gpu` extra.")
 
-    def fill(section: Any, **values: Any) -> Any:
-        return section.but(**{key: value for key, value in values.items() if getattr(section, key) == "auto"})
-
-    budget = (8192 if on_gpu else 2048) * recipe.parallel.context
-    return recipe.but(
-        model=fill(recipe.model, dtype="bfloat16" if on_gpu else "float32"),
-        generation=fill(recipe.generation, backend="vllm" if on_gpu else "transformers"),
-        train=fill(recipe.train, tokens_per_microbatch=budget, packing=is_tested),
+    recipe = recipe.but(
+        model=_fill(recipe.model, dtype="bfloat16" if on_gpu else "float32"),
+        generation=_fill(recipe.generation, backend="vllm" if on_gpu else "transformers"),
+        train=_fill(
+            recipe.train, tokens_per_microbatch=(8192 if on_gpu else 2048) * recipe.parallel.context, packing=is_tested
+        ),
     )
+    generation, top_k = recipe.generation, recipe.generation.top_k
+    if generation.backend == "transformers" and (
+        generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
+    ):
+        raise InputError(
+            "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
+        )
+    can_replay = generation.backend == "vllm" and shape.experts > 0
+    can_share = recipe.train.packing and recipe.parallel.context == 1
+    for key, value, is_possible, need in (
+        ("generation.replay_routes", generation.replay_routes, can_replay, "an MoE and generation.backend=vllm"),
+        ("generation.replay_kept_set", generation.replay_kept_set, top_k, "generation.top_k"),
+        ("train.share_prompts", recipe.train.share_prompts, can_share, "train.packing and parallel.context=1"),
+    ):
+        if value is True and not is_possible:
+            raise InputError(f"{key} needs {need}. Set it to auto.")
+    if recipe.train.share_prompts == "auto" and not can_share:
+        log.info("Prompts are computed for each sample: sharing them needs train.packing and parallel.context=1.")
+    return recipe.but(
+        generation=_fill(
+            generation, replay_routes=can_replay and is_tested, replay_kept_set=0 < (top_k or 0) <= 256, offload=on_gpu
+        ),
+        train=_fill(recipe.train, share_prompts=can_share and is_tested),
+    )
+
+
+def longest_prompt(recipe: Recipe) -> int:
+    length, asked = shape_of(recipe).max_tokens, recipe.data.max_prompt_tokens
+    if (asked or 1) + recipe.generation.max_new_tokens > length:
+        raise InputError(
+            f"generation.max_new_tokens and data.max_prompt_tokens together must fit in the model's {length} tokens."
+        )
+    return asked or length - recipe.generation.max_new_tokens
+
+
+def _fill(section: Any, **values: Any) -> Any:
+    return section.but(**{key: value for key, value in values.items() if getattr(section, key) == "auto"})
 
 
 def _device(recipe: Recipe) -> str:

@@ -15,6 +15,7 @@ from nemo_rl_mg.config.schema import Parallel
 def prepare(device: str) -> None:
     """Import Megatron and the bridge, and supply what this device or environment lacks."""
     on_cpu = device == "cpu"
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # tensor-parallel overlap depends on the order of launches
     if on_cpu:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling Megatron's fused operators takes longer than they save
     bridge.load()
@@ -25,6 +26,7 @@ def prepare(device: str) -> None:
     megatron_adam.install(always=on_cpu)
     megatron_layers.supply_mamba(GroupedRMSNorm, context_indices, always=on_cpu)
     megatron_layers.supply_gated_delta_net(causal_convolution, always=on_cpu)
+    megatron_layers.mend_latent_attention()
     if on_cpu:
         megatron_cpu.install()
 

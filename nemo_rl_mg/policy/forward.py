@@ -33,7 +33,11 @@ def run_schedule(
 
         def loss(scores: Scores) -> tuple[Tensor, Tensor, Any]:
             value, result = finish(scores, microbatch.batch)
-            return value, torch.zeros((), dtype=torch.int), result  # a count for Megatron to divide by, which is not used
+            return (
+                value,
+                torch.zeros((), dtype=torch.int),
+                result,
+            )  # a count for Megatron to divide by, which is not used
 
         packing = {} if microbatch.packing is None else {"packed_seq_params": microbatch.packing}
         head = partial(_score, microbatch, scoring)
@@ -69,7 +73,8 @@ def _score(
     weight = output_layer.weight if output_weight is None else output_weight
     hidden = hidden_states.flatten(0, 1)[microbatch.scored]
     group = parallel_state.get_tensor_model_parallel_group()
-    scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **scoring)
+    recorded = {"kept_ids": microbatch.batch["kept_ids"][microbatch.slots]} if "kept_ids" in microbatch.batch else {}
+    scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **recorded | scoring)
     if parallel_state.get_context_parallel_world_size() == 1:
         return scores
 

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +14,12 @@ from nemo_rl_mg import files
 from nemo_rl_mg.batch import Batch, ragged_index
 from nemo_rl_mg.config import RecipeSource, load_recipe
 from nemo_rl_mg.distributed.cluster import Cluster
+from nemo_rl_mg.distributed.workers import wait
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
-from nemo_rl_mg.models import hub, runtime
+from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.resolve import resolve, shape_of
-from nemo_rl_mg.policy import launch, microbatch
+from nemo_rl_mg.policy import launch, manifest, microbatch
 
 Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
 Folder = str | os.PathLike[str]
@@ -30,13 +31,15 @@ class Policy:
     def __init__(self, recipe: RecipeSource, overrides: Iterable[str] = (), *, cluster: Cluster | None = None) -> None:
         self.recipe = cluster.recipe if cluster else resolve(load_recipe(recipe, overrides))
         self._shape = shape_of(self.recipe)
+        self._offloaded: tuple[str, ...] = ()
         with ExitStack() as exits:
             if cluster is None:
                 hub.fetch(self.recipe.model.name)
                 cluster = exits.enter_context(Cluster(self.recipe))
             self.workers = cluster.trainers
-            self.workers.run(runtime.prepare, self.recipe.cluster.device)
-            self.workers.start(launch.start_worker, [(self.recipe, cluster.store, rank) for rank in range(len(self.workers))])
+            ranks = [(self.recipe, cluster.store, rank) for rank in range(len(self.workers))]
+            wait(self.workers.submit("start", launch.start_worker, ranks))
+            exits.callback(self.workers.kill)
             self._shards: list[tuple[int, bool]] = self.workers.call("shard")
             self._exits = exits.pop_all()
 
@@ -49,14 +52,14 @@ class Policy:
     def close(self) -> None:
         self._exits.close()
 
-    def logprobs(self, batch: Batch, *, reference: bool = False) -> Tensor:
+    def logprobs(self, batch: Batch, *, reference: bool = False, unfiltered: bool = False) -> Tensor:
         """[R]: each response token's log-prob, under the recipe's temperature, top-k and top-p.
 
-        With `reference`, under the initial weights and the temperature alone.
+        With `unfiltered`, under the temperature alone. With `reference`, under that and the initial weights.
         """
         if reference and not self.recipe.algorithm.kl_coef:
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
-        plan, results = self._dispatch("logprobs", batch, reference)
+        plan, results = self._dispatch("logprobs", batch, reference, unfiltered)
         logprobs = torch.empty(len(batch.sequence_of_token))
         for (shard, answers), values in zip(self._shards, results, strict=True):
             if answers:
@@ -82,15 +85,33 @@ class Policy:
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
         with files.new_folder(Path(folder).absolute()) as draft:
-            self.workers.call("save", draft)
+            self.workers.call("start_save", draft)
+            self.workers.call("finish_save")
 
     def load(self, folder: Folder) -> None:
-        self.workers.call("load", Path(folder).absolute())
+        """What `save` wrote. If it is damaged, nothing changes."""
+        folder, ranks = Path(folder).absolute(), len(self.workers)
+        wait(self.workers.submit("run", manifest.verify, [(folder, rank, ranks) for rank in range(ranks)]))
+        self.workers.call("load", folder)
 
     def export(self, folder: Folder, *, replace: bool = False) -> None:
         """The weights as a Hugging Face folder, with the tokenizer."""
         with files.new_folder(Path(folder).absolute(), replace) as draft:
             self.workers.call("export", draft)
+
+    @contextmanager
+    def offloaded(self, *parts: str) -> Iterator[None]:
+        """Hold these on the host meanwhile, of "weights" and "optimizer", if `generation.offload` says so."""
+        if not self.recipe.generation.offload or self.recipe.generation.dedicated_devices:
+            yield
+            return
+        before, self._offloaded = self._offloaded, (*self._offloaded, *parts)
+        try:
+            self.workers.call("offload", *self._offloaded)
+            yield
+        finally:
+            self._offloaded = before
+            self.workers.call("offload", *before)
 
     def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
         if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self._shape.vocab_size:

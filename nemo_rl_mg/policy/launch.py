@@ -16,7 +16,7 @@ def start_worker(recipe: Recipe, address: groups.Address, rank: int) -> Any:
     runtime.prepare(recipe.cluster.device)
     from nemo_rl_mg.policy.worker import PolicyWorker
 
-    groups.join_world(address, rank, recipe.trainer_ranks, recipe.cluster.device)
+    groups.join_world(address, "trainer", rank, recipe.trainer_ranks, recipe.cluster.device)
     return PolicyWorker(recipe)
 
 

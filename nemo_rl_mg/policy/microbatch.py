@@ -63,7 +63,9 @@ def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.devic
     is_real = torch.zeros(bounds[-1], dtype=torch.bool).index_fill_(0, places[is_input], True)
     positions = torch.arange(bounds[-1]) - starts.repeat_interleave(room)
 
-    mine = context_indices(bounds, recipe.parallel.context, context_rank).view(1 if recipe.train.packing else len(room), -1)
+    mine = context_indices(bounds, recipe.parallel.context, context_rank).view(
+        1 if recipe.train.packing else len(room), -1
+    )
     state_at = torch.full((bounds[-1],), -1).index_put_((mine.T.flatten(),), torch.arange(mine.numel()))
     scored = state_at[places[batch.is_response] - 1]
     slots = (scored >= 0).nonzero()[:, 0]

@@ -91,7 +91,9 @@ class Optimizer:
             model.chunks, model.config, groups, ddp, mixed_precision_wrapper=None, device=device
         )
         # Without a count of tokens, so that it does not divide by one.
-        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(chunks, None, **options)
+        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
+            chunks, None, **options
+        )
         if self.overlaps:
             model.config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
         return list(chunks)

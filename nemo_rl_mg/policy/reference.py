@@ -12,7 +12,9 @@ class Reference:
     """They wait on the host, and change places with the policy's for their pass: a device never holds both."""
 
     def __init__(self, model: Model) -> None:
-        self._parameters = [parameter for chunk in model.chunks for parameter in chunk.parameters() if parameter.requires_grad]
+        self._parameters = [
+            parameter for chunk in model.chunks for parameter in chunk.parameters() if parameter.requires_grad
+        ]
         self._waiting = [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
 
     @contextmanager

@@ -22,7 +22,9 @@ class Routers:
     """
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.modules = [module for chunk in model.chunks for module in chunk.modules() if isinstance(module, TopKRouter)]
+        self.modules = [
+            module for chunk in model.chunks for module in chunk.modules() if isinstance(module, TopKRouter)
+        ]
         self.experts = model.config.num_moe_experts if model.shape.experts else 0
         self._sums = torch.zeros(2, model.shape.layers, self.experts, dtype=torch.float64, device=device)
         self._loss_weights: Tensor | None = None
@@ -69,7 +71,9 @@ class Routers:
         torch.distributed.all_reduce(totals)
         return totals
 
-    def _after_routing(self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def _after_routing(
+        self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor]:
         probabilities, is_routed = output
         # Outside a forward pass, the layer is being recomputed. That goes through the micro-batches in the same order.
         microbatch = self._current or self._recomputed[router].popleft()
@@ -83,5 +87,7 @@ class Routers:
             self._recomputed[router].append(microbatch)
             self._sums[:, router.layer_number - 1] += torch.stack([(is_routed & is_real).sum(0), scores.detach()])
         if self._loss_weights is not None and scores.requires_grad:
-            probabilities = MoEAuxLossAutoScaler.apply(probabilities, scores @ self._loss_weights[router.layer_number - 1])
+            probabilities = MoEAuxLossAutoScaler.apply(
+                probabilities, scores @ self._loss_weights[router.layer_number - 1]
+            )
         return probabilities, is_routed

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.distributed.transport import Parcel, Sender
+from nemo_rl_mg.distributed.transport import Link, Parcel, Sender
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import runtime
@@ -21,6 +21,7 @@ from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy import checkpoint
 from nemo_rl_mg.policy.forward import Finish, run_schedule
 from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
+from nemo_rl_mg.policy.offload import Offload
 from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
 from nemo_rl_mg.policy.routers import Routers
@@ -40,6 +41,7 @@ class PolicyWorker:
             router.requires_grad_(not recipe.model.freeze_router)
         self.optimizer = Optimizer(self.model, recipe, self.device)
         self.reference = Reference(self.model) if recipe.algorithm.kl_coef else None
+        self._offload, self._saver = Offload(self.model, self.optimizer), checkpoint.Saver(self.model, self.optimizer)
 
     def close(self) -> None:
         self._exits.close()
@@ -50,12 +52,12 @@ class PolicyWorker:
         return parallel_state.get_data_parallel_rank(), answers
 
     @torch.no_grad()
-    def logprobs(self, batches: list[Batch], reference: bool = False) -> Tensor | None:
+    def logprobs(self, batches: list[Batch], reference: bool = False, unfiltered: bool = False) -> Tensor | None:
         """The reference policy is never filtered by top-k or top-p."""
         assert self.reference or not reference
         self.optimizer.gather_parameters()
         with self.reference.swapped_in() if self.reference and reference else nullcontext():
-            options = {"top_k": None, "top_p": 1.0} if reference else {}
+            options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
             values = self._run(self._lay_out(batches), _hand_back_logprobs, options)
         return torch.cat(values).cpu() if self.shard()[1] else None
 
@@ -72,9 +74,13 @@ class PolicyWorker:
             values, metrics = result if isinstance(result, tuple) else (result, {})
             for name, value in {"loss": values, **metrics}.items():
                 if value.shape != scores.logprobs.shape:
-                    raise InputError(f"A loss must give its {name} for each response token, not in the shape {list(value.shape)}.")
+                    raise InputError(
+                        f"A loss must give its {name} for each response token, not in the shape {list(value.shape)}."
+                    )
             total = (values * batch["loss_weights"]).sum()
-            return total, {"loss": total.detach()} | {name: value.detach().double().sum() for name, value in metrics.items()}
+            return total, {"loss": total.detach()} | {
+                name: value.detach().double().sum() for name, value in metrics.items()
+            }
 
         microbatches, aux_loss_coef = self._lay_out(batches), self.recipe.model.router_aux_loss_coef
         if aux_loss_coef and self.routers.experts:
@@ -90,8 +96,13 @@ class PolicyWorker:
         self.optimizer.gather_parameters()
         return self.model.export_weights()
 
-    def connect(self, *arguments: Any) -> None:
-        self._sender = Sender(self.weights, self.device, *arguments)
+    def offload(self, *parts: str) -> None:
+        """Keep these on the host, of "weights" and "optimizer", and the other on the device."""
+        self.optimizer.gather_parameters()
+        self._offload.hold(parts)
+
+    def connect(self, link: Link | None) -> None:
+        self._sender = Sender(self.weights, self.device, int(self.recipe.generation.bucket_mib * 2**20), link)
 
     def send_bucket(self) -> Parcel | None:
         return self._sender.send()
@@ -103,20 +114,29 @@ class PolicyWorker:
         for _ in weights:
             pass
 
-    def save(self, folder: Path) -> None:
+    def start_save(self, folder: Path) -> None:
         self.optimizer.gather_parameters()
-        checkpoint.save(folder, self.model, self.optimizer)
+        self._saver.start(folder)
+
+    def finish_save(self, wait: bool = True) -> None:
+        self._saver.finish(wait)
 
     def load(self, folder: Path) -> None:
         self.optimizer.gather_parameters()
         checkpoint.load(folder, self.model, self.optimizer)
 
     def _lay_out(self, batches: list[Batch]) -> list[Microbatch]:
-        return [lay_out(batch, self.recipe, parallel_state.get_context_parallel_rank(), self.device) for batch in batches]
+        return [
+            lay_out(batch, self.recipe, parallel_state.get_context_parallel_rank(), self.device) for batch in batches
+        ]
 
-    def _run(self, microbatches: list[Microbatch], finish: Finish, scoring: dict[str, Any], aux_loss_coef: float = 0) -> list[Any]:
+    def _run(
+        self, microbatches: list[Microbatch], finish: Finish, scoring: dict[str, Any], aux_loss_coef: float = 0
+    ) -> list[Any]:
         sampling = self.recipe.generation.model_dump(include={"temperature", "top_k", "top_p"})
-        options = sampling | {"vocab_size": self.model.hf_config.vocab_size} | scoring
+        options = (
+            sampling | {"vocab_size": self.model.shape.vocab_size, "float32": self.recipe.model.float32_head} | scoring
+        )
         self.routers.reset(aux_loss_coef)
         return run_schedule(self.optimizer.chunks, self.routers, microbatches, finish, options)
 

@@ -9,7 +9,9 @@ from tests.support import oracle
 from tests.support.layouts import LAYOUTS, QUICK, TABLE
 from tests.support.workers import on_ranks, recipe_for
 
-CASES = [pytest.param(family, layout, marks=[] if layout in QUICK[family] else pytest.mark.slow) for family, layout in TABLE]
+CASES = [
+    pytest.param(family, layout, marks=[] if layout in QUICK[family] else pytest.mark.slow) for family, layout in TABLE
+]
 
 
 @functools.cache

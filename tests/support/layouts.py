@@ -19,7 +19,9 @@ LAYOUTS = {
     "TP2 CP2 PP2 EP2": "tensor=2 context=2 pipeline=2 expert=2",
 }
 MOE = ("qwen3_moe", "nemotron_h_moe", "deepseek_v3", "qwen3_next")
-TABLE = [(family, layout) for family in MODELS for layout in LAYOUTS if family in MOE or "expert" not in LAYOUTS[layout]]
+TABLE = [
+    (family, layout) for family in MODELS for layout in LAYOUTS if family in MOE or "expert" not in LAYOUTS[layout]
+]
 
 # Every family and every layout at least once, and each kind of layer under TP, CP and PP.
 QUICK = {

@@ -8,7 +8,9 @@ import transformers
 
 VOCAB = 101  # no tensor-parallel size divides it
 SPECIAL = ["<pad>", "<s>", "</s>"]
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 
 COMMON = {
     "vocab_size": VOCAB,
@@ -30,14 +32,59 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 128, "mscale": 1.0, "
 
 # A row for each family: its `model_type`, and what differs from COMMON.
 MODELS = {
-    "llama": ("llama", {"tie_word_embeddings": True, "max_position_embeddings": 16384, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
+    "llama": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "max_position_embeddings": 16384,
+            "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3},
+        },
+    ),
     "qwen2": ("qwen2", {"head_dim": None, "hidden_size": 128}),
     "qwen3": ("qwen3", {}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 4, "router_aux_loss_coef": 0.1}),
     "nemotron_h": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M*-M-"}),
-    "nemotron_h_moe": ("nemotron_h", MAMBA | EXPERTS | {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 48, "routed_scaling_factor": 2.5}),
-    "deepseek_v3": ("deepseek_v3", EXPERTS | {"head_dim": None, "num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 24, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 24, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}}),
-    "qwen3_next": ("qwen3_next", EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48, "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 4, "linear_num_value_heads": 8}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        MAMBA
+        | EXPERTS
+        | {
+            "hybrid_override_pattern": "ME*EM",
+            "n_routed_experts": 4,
+            "moe_shared_expert_intermediate_size": 48,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        EXPERTS
+        | {
+            "head_dim": None,
+            "num_key_value_heads": 4,
+            "n_routed_experts": 8,
+            "n_group": 2,
+            "topk_group": 1,
+            "first_k_dense_replace": 1,
+            "q_lora_rank": 24,
+            "kv_lora_rank": 32,
+            "qk_rope_head_dim": 16,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 24,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN},
+        },
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        EXPERTS
+        | {
+            "num_experts": 4,
+            "shared_expert_intermediate_size": 48,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+        },
+    ),
 }
 
 
@@ -48,7 +95,9 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=False):
     if adds_bos:
         core.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     special = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL, strict=True))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(
+        folder
+    )
 
 
 def save_model(folder, name, seed=0, dtype=torch.float32, **changes):

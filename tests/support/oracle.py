@@ -15,7 +15,9 @@ from tests.support.models import VOCAB
 
 
 def load(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
     model.get_input_embeddings().padding_idx = None  # Megatron trains that row
     lift_time_step_clamp(model)
     return model
@@ -23,7 +25,9 @@ def load(folder):
 
 def scores(model, batch, temperature=1.0):
     rows = []
-    for tokens, is_response in zip(*(x.split(batch.lengths.tolist()) for x in (batch.tokens, batch.is_response)), strict=True):
+    for tokens, is_response in zip(
+        *(x.split(batch.lengths.tolist()) for x in (batch.tokens, batch.is_response)), strict=True
+    ):
         rows.append(model(tokens[None].long(), use_cache=False).logits[0, :-1][is_response[1:]])
     table = (torch.cat(rows) / temperature).log_softmax(1)
     logprobs = table.gather(1, batch.tokens[batch.is_response].long()[:, None])[:, 0]
@@ -60,6 +64,9 @@ def plain_loss(scores, batch):
 def assert_same_tensors(actual, expected, tolerance):
     """Each tensor's error, over its own norm, is within the tolerance."""
     assert actual.keys() == expected.keys()
-    errors = {name: ((actual[name] - wanted).norm() / wanted.norm().clamp(min=1e-12)).item() for name, wanted in expected.items()}
+    errors = {
+        name: ((actual[name] - wanted).norm() / wanted.norm().clamp(min=1e-12)).item()
+        for name, wanted in expected.items()
+    }
     wrong = {name: error for name, error in errors.items() if not error <= tolerance}
     assert not wrong, str(wrong)

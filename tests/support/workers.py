@@ -16,7 +16,11 @@ def recipe_for(folder, layout="", *overrides):
     for name in ("tensor", "pipeline", "context"):
         ranks *= int(sizes.get(name, 1))
     settings = [f"{key if '.' in key else 'parallel.' + key}={value}" for key, value in sizes.items()]
-    base = {"model": {"name": str(folder)}, "cluster": {"device": "cpu", "devices_per_node": ranks}, "train": {"tokens_per_microbatch": 48}}
+    base = {
+        "model": {"name": str(folder)},
+        "cluster": {"device": "cpu", "devices_per_node": ranks},
+        "train": {"tokens_per_microbatch": 48},
+    }
     return resolve(load_recipe(base, [*settings, *overrides]))
 
 

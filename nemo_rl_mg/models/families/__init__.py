@@ -44,5 +44,7 @@ def family_of(config: dict[str, Any]) -> Family:
     for key, allowed in (COMMON | family.allows).items():
         if values.get(key) is not None and values[key] not in allowed:
             choices = " or ".join(map(json.dumps, allowed)) or "null"
-            raise InputError(f"model.name: its config.json has {key} {json.dumps(values[key])}. Only {choices} can be trained.")
+            raise InputError(
+                f"model.name: its config.json has {key} {json.dumps(values[key])}. Only {choices} can be trained."
+            )
     return family

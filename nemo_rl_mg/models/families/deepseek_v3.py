@@ -7,10 +7,19 @@ from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 def shape(config: dict[str, Any]) -> Shape:
     common = transformer_shape(config)
-    return replace(common, by_tensor=common.by_tensor | sizes(config, "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim"))
+    return replace(
+        common,
+        by_tensor=common.by_tensor
+        | sizes(config, "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim"),
+    )
 
 
 FAMILY = Family(
     shape,
-    allows={"rope_type": ("default", "yarn"), "rope_interleave": (True,), "norm_topk_prob": (True,), "moe_layer_freq": (1,)},
+    allows={
+        "rope_type": ("default", "yarn"),
+        "rope_interleave": (True,),
+        "norm_topk_prob": (True,),
+        "moe_layer_freq": (1,),
+    },
 )

@@ -8,6 +8,7 @@ from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 def shape(config: dict[str, Any]) -> Shape:
     return replace(
         transformer_shape(config),
+        is_hybrid=True,
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads", "shared_expert_intermediate_size"),
         by_tensor_and_context=sizes(config, "linear_num_key_heads", "linear_num_value_heads"),
     )
@@ -15,6 +16,11 @@ def shape(config: dict[str, Any]) -> Shape:
 
 FAMILY = Family(
     shape,
-    allows={"rope_type": ("default",), "decoder_sparse_step": (1,), "mlp_only_layers": ([],), "norm_topk_prob": (True,)},
+    allows={
+        "rope_type": ("default",),
+        "decoder_sparse_step": (1,),
+        "mlp_only_layers": ([],),
+        "norm_topk_prob": (True,),
+    },
     megatron=lambda config: {"linear_attention_freq": [int(kind == "linear_attention") for kind in config.layer_types]},
 )

@@ -17,7 +17,9 @@ class Attention(nn.Module):
         super().__init__()
         self.group, self.scale = pg_collection.cp, softmax_scale
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **_: object) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **_: object
+    ) -> Tensor:
         """Packed: [T, heads, D] -> [T, heads, D]. Padded on the right: [T, B, heads, D] -> [T, B, heads × D]."""
         if packed_seq_params is None:
             return self._attend(query, key, value, [0, len(query) * self.group.size()]).flatten(2)
@@ -30,12 +32,16 @@ class Attention(nn.Module):
             order = torch.cat([context_indices(bounds, size, other) for other in range(size)]).argsort().to(key.device)
             key, value = (gather_from_sequence_parallel_region(x, group=self.group)[order] for x in (key, value))
         outputs = []
-        for q, k, v in zip(query.split([n // size for n in lengths]), key.split(lengths), value.split(lengths), strict=True):
+        for q, k, v in zip(
+            query.split([n // size for n in lengths]), key.split(lengths), value.split(lengths), strict=True
+        ):
             visible = None
             if size > 1:
                 positions = context_indices([0, len(k)], size, rank).to(k.device)
                 visible = positions[:, None] >= torch.arange(len(k), device=k.device)
             q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
-            output = F.scaled_dot_product_attention(q, k, v, visible, is_causal=size == 1, scale=self.scale, enable_gqa=True)
+            output = F.scaled_dot_product_attention(
+                q, k, v, visible, is_causal=size == 1, scale=self.scale, enable_gqa=True
+            )
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs)

@@ -29,7 +29,9 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
     state_sequence = sequences[:, :1]
     causal = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=x.device).tril()
     outputs = []
-    for xs, decays, bs, cs, ids in zip(*(part.split(CHUNK, 1) for part in (x, log_decay, b, c, sequences)), strict=True):
+    for xs, decays, bs, cs, ids in zip(
+        *(part.split(CHUNK, 1) for part in (x, log_decay, b, c, sequences)), strict=True
+    ):
         size = ids.shape[1]
         sees = (ids[:, :, None] == ids[:, None]) & causal[:size, :size]
         # Each span is summed by itself: a difference of two long running sums would lose the small ones.

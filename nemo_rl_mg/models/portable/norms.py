@@ -16,18 +16,20 @@ def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
     return scale
 
 
-def _normalise(x: Tensor, scale: Tensor, eps: float, config: TransformerConfig) -> Tensor:
-    scale = scale.float() + 1 if config.layernorm_zero_centered_gamma else scale.float()
-    return F.rms_norm(x.float(), scale.shape, scale, eps).to(config.params_dtype)
+def _normalise(x: Tensor, scale: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    return F.rms_norm(x.float(), scale.shape, scale.float() + 1 if zero_centered else scale.float(), eps).to(
+        scale.dtype
+    )
 
 
 class RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
         super().__init__()
-        self.config, self.eps, self.weight = config, eps, _scale(hidden_size, config)
+        self.eps, self.weight = eps, _scale(hidden_size, config)
+        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
 
     def forward(self, x: Tensor) -> Tensor:
-        return _normalise(x, self.weight, self.eps, self.config)
+        return _normalise(x, self.weight, self.eps, self.zero_centered_gamma)
 
 
 class LayerNormColumnParallelLinear(ColumnParallelLinear):
@@ -38,7 +40,8 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         self.layer_norm_weight = _scale(input_size, config)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return super().forward(_normalise(x, self.layer_norm_weight, self.config.layernorm_epsilon, self.config))
+        eps, zero_centered = self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma
+        return super().forward(_normalise(x, self.layer_norm_weight, eps, zero_centered))
 
 
 class GroupedRMSNorm(nn.Module):
@@ -56,4 +59,6 @@ class GroupedRMSNorm(nn.Module):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
-        return make_sharded_tensors_for_checkpoint({"weight": self.weight}, prefix, {"weight": 0}, sharded_offsets, **groups)
+        return make_sharded_tensors_for_checkpoint(
+            {"weight": self.weight}, prefix, {"weight": 0}, sharded_offsets, **groups
+        )

@@ -58,7 +58,11 @@ def _transformer_block(config: Any, vp_stage: int | None = None) -> TransformerB
     layers = [
         _layer(
             TransformerLayer,
-            _delta_net(config) if linear[index] else _latent_attention() if config.multi_latent_attention else _attention(config),
+            _delta_net(config)
+            if linear[index]
+            else _latent_attention()
+            if config.multi_latent_attention
+            else _attention(config),
             _mlp(config.num_moe_experts if sparse[index] else None),
         )
         for index in range(first, first + get_num_layers_to_build(config, vp_stage))

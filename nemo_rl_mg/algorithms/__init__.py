@@ -1,0 +1,1 @@
+"""Advantages and losses, in plain PyTorch."""

@@ -1,0 +1,32 @@
+"""`nemo-rl-mg setup`"""
+
+import sys
+from importlib.metadata import PackageNotFoundError, version
+
+from nemo_rl_mg.compat import bridge, vllm_kernels
+from nemo_rl_mg.errors import RunError
+
+PACKAGES = ("nemo-rl-mg", "torch", "megatron-core", "transformers", "vllm", "ray", "transformer-engine", "mamba-ssm")
+
+
+def set_up() -> None:
+    import torch
+
+    for package in PACKAGES:
+        try:
+            _report(package, version(package))
+        except PackageNotFoundError:
+            _report(package, "not installed, so the portable layers run")
+    _report("megatron-bridge", f"{bridge.VERSION} in {bridge.fetch() or sys.prefix}")
+    _report("GPUs", gpus := torch.accelerator.device_count())
+    if not gpus:
+        if not vllm_kernels.library_path().exists():
+            print("Compiling vLLM's CPU kernels, which takes about 5 minutes, once.", flush=True)
+        try:
+            _report("vLLM's CPU kernels", vllm_kernels.build())
+        except RunError as error:
+            _report("vLLM's CPU kernels", f"not built. {error}")
+
+
+def _report(name: str, state: object) -> None:
+    print(f"{name:20}{state}", flush=True)

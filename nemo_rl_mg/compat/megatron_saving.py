@@ -1,0 +1,28 @@
+"""Megatron saves in the background only with nvidia-resiliency-ext. This is its plain save, in two halves."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.strategies import torch as strategies
+from torch.distributed import checkpoint
+
+
+class _Snapshot(strategies.TorchDistSaveShardedStrategy):
+    def save(self, sharded: dict[str, Any], folder: Path) -> None:
+        for part in nested_values(sharded):
+            if isinstance(part, ShardedTensor) and is_main_replica(part.replica_id):
+                part.data = part.data.detach().to("cpu", copy=True)
+        by_key = strategies._replace_state_dict_keys_with_sharded_keys(sharded, True)[0]
+        self.state = strategies.mcore_to_pyt_state_dict(by_key, False)
+
+
+def snapshot(sharded: dict[str, Any], folder: Path, group: Any) -> Callable[[], object]:
+    """Copy this rank's share to the host. Returns what writes it, which uses no process group but this one."""
+    strategy = _Snapshot()
+    dist_checkpointing.save(sharded, str(folder), strategy)
+    planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+    return lambda: checkpoint.save(strategy.state, checkpoint_id=folder, planner=planner, process_group=group)

@@ -1,0 +1,38 @@
+"""torch's distributed checkpoints keep their index as a pickle, and reading a pickle can run any code."""
+
+import os
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.distributed.checkpoint import filesystem
+
+ALLOWED = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING "
+        "BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
+    ),
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.serialization": "_get_layout",
+    "torch": "Size " + " ".join(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
+    "pathlib": "PosixPath",
+}
+
+
+class _PlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in ALLOWED.get(module, "").split():
+            raise pickle.UnpicklingError(f"The checkpoint's index names {module}.{name}, which is not plain data.")
+        return super().find_class(module, name)
+
+
+@contextmanager
+def running_no_code() -> Iterator[None]:
+    restricted = SimpleNamespace(load=lambda file: _PlainData(file).load())
+    with patch.object(filesystem, "pickle", restricted), patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+        os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
+        yield

@@ -1,0 +1,109 @@
+"""The algorithm's keys. Each named algorithm is a set of defaults for them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from nemo_rl_mg.config.section import Count, NonNegative, Positive, Section, Share, Text
+from nemo_rl_mg.errors import nearest
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "dynamic_sampling": True, "overlong_share": 0.2},
+    "dr_grpo": {"divide_by_std": False, "aggregation": "fixed_length"},
+    "gspo": {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "sequence_mean"},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "rloo": {"leave_one_out": True, "divide_by_std": False, "kl_in": "reward", "kl_estimator": "k1"},
+    "reinforce_pp": {"advantage": "return", "kl_in": "reward", "kl_estimator": "k1"},
+}
+BUILT_IN = {"advantage": ("group", "return"), "loss": ("clipped", "cispo")}
+
+
+class Algorithm(Section):
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"] = "grpo"
+    """Sets the defaults of the keys below. Those shown are `grpo`'s."""
+
+    advantage: Text = "group"
+    """`group` compares a prompt's samples. `return` whitens each token's reward to come. Or `my_file.py:function`."""
+    leave_one_out: bool = False
+    """A sample is left out of its own group's mean and standard deviation."""
+    divide_by_std: bool = True
+    """Divide by the group's standard deviation."""
+    discount: Share = 1.0
+    """Of later rewards, for each token."""
+    dynamic_sampling: bool = False
+    """Draw more prompts in place of those whose samples all got the same reward."""
+    max_sampling_rounds: Count = 10
+    """After this many rounds in one step, such groups fill the rest of it."""
+    overlong_share: Share = 0.0
+    """Over this last share of `generation.max_new_tokens`, a penalty rises from 0 to `overlong_penalty`."""
+    overlong_penalty: NonNegative = 1.0
+    """Taken from the reward of a response of the greatest length."""
+    mask_truncated: bool = False
+    """A response that was cut off counts in its group's baseline, but not in the loss."""
+
+    loss: Text = "clipped"
+    """`clipped` is PPO's. `cispo` clips the weight and keeps every token's gradient. Or `my_file.py:function`."""
+    ratio: Literal["token", "sequence"] = "token"
+    """`sequence` takes the geometric mean of its tokens' ratios."""
+    clip_low: Share = 0.2
+    """The ratio to the old policy is clipped below at 1 less this."""
+    clip_high: NonNegative = 0.2
+    """The ratio is clipped above at 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """With a negative advantage, the ratio is also clipped at this."""
+    aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
+    """A sequence's sum is divided by the update's mean length, by its own, or by `generation.max_new_tokens`."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of an entropy bonus."""
+
+    old_policy: Literal["trainer", "generator"] = "trainer"
+    """Whose log-probs the ratio starts from. With `generator`, every importance weight is 1."""
+    importance: Literal["truncate", "mask", "none"] = "truncate"
+    """A token's weight is its old probability over the generator's. Outside the bounds, it is clamped, or is 0."""
+    importance_level: Literal["token", "sequence", "geometric"] = "token"
+    """A token's own weight, the product over its sequence, or their geometric mean."""
+    importance_min: NonNegative = 0.0
+    """The weight's lower bound."""
+    importance_max: Positive | None = 2.0
+    """The weight's upper bound."""
+    outlier_error: Annotated[float, Field(gt=1)] | None = 2.0
+    """A sequence is masked if its own `token_mult_prob_error` is above this, on the tokens that are not stale."""
+    max_outlier_share: Share = 0.5
+    """The run stops if more of a step's sequences are masked for that."""
+
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence from the initial model. At 0, no reference model is kept."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Where it applies."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """With d the log-prob less the reference's: d, d² / 2, or exp(−d) + d − 1."""
+    kl_gradient: Literal["plain", "score_function"] = "plain"
+    """`score_function` adds the part that comes from sampling the token, as NeMo-RL does."""
+    kl_input_clamp: Positive | None = None
+    """A bound on the size of d."""
+    kl_output_clamp: Positive | None = None
+    """A bound on the size of each token's estimate."""
+
+    @property
+    def kl_in_loss(self) -> float:
+        return self.kl_coef if self.kl_in == "loss" else 0.0
+
+    @property
+    def kl_in_reward(self) -> float:
+        return self.kl_coef if self.kl_in == "reward" else 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, values: Any) -> Any:
+        return PRESETS.get(str(values.get("name")), {}) | values if isinstance(values, dict) else values
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        for key, names in BUILT_IN.items():
+            if (value := getattr(self, key)) not in names and ":" not in value:
+                choices = " or ".join((*names, "my_file.py:function"))
+                raise ValueError(f"algorithm.{key} must be {choices}, not {value}.{nearest(value, names)}")
+        if self.importance_max is not None and self.importance_min > self.importance_max:
+            raise ValueError(f"algorithm.importance_min must be at most importance_max, {self.importance_max}.")
+        return self

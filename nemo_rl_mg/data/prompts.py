@@ -1,0 +1,53 @@
+"""Prompts, tokenised as they are drawn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.data.columns import Example, Messages
+from nemo_rl_mg.data.dataset import Dataset
+from nemo_rl_mg.errors import InputError
+
+MOST_DROPPED_IN_A_ROW = 10_000
+
+
+@dataclass(frozen=True)
+class Prompt:
+    position: int  # in the stream. It names the group, so equal prompts stay apart.
+    example: Example
+    dressed: str | Messages
+    ids: np.ndarray
+
+
+class Prompts:
+    def __init__(self, dataset: Dataset, chat: Chat, recipe: Recipe, longest: int, tools: list[Any] | None) -> None:
+        self.dataset, self._chat, self._longest, self._tools = dataset, chat, longest, tools
+        self._drops = recipe.data.long_prompts == "drop"
+
+    def draw(self, position: int) -> Prompt:
+        """The first that fits, from this position of the shuffled stream on."""
+        for at in range(position, position + min(2 * len(self.dataset), MOST_DROPPED_IN_A_ROW)):
+            if prompt := self._make(at, self.dataset.drawn_at(at)):
+                return prompt
+        raise InputError(f"data.train: no prompt fits in data.max_prompt_tokens, {self._longest}.")
+
+    def __iter__(self) -> Iterator[Prompt]:
+        """All that fit, in the file's order."""
+        return filter(None, (self._make(index, index) for index in range(len(self.dataset))))
+
+    def _make(self, position: int, index: int) -> Prompt | None:
+        example = self.dataset[index]
+        try:
+            dressed = self._chat.dress(example.prompt)
+            ids = self._chat.encode(dressed, self._tools)
+            if not len(ids):
+                raise InputError("its prompt has no tokens.")
+            if len(ids) > self._longest and not self._drops:
+                raise InputError(f"its prompt has {len(ids)} tokens, and data.max_prompt_tokens is {self._longest}.")
+        except InputError as error:
+            raise InputError(f"{self.dataset.place(index)}: {error}") from None
+        return Prompt(position, example, dressed, ids) if len(ids) <= self._longest else None

@@ -1,0 +1,1 @@
+"""Engines that sample, the workers that hold them, and the episodes that they play."""

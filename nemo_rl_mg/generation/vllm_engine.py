@@ -1,0 +1,136 @@
+"""One rank of a vLLM engine. Each rank is a process of ours, and all run the same scheduler on the same requests."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.sampling_params import RequestOutputKind
+
+from nemo_rl_mg.compat import vllm_cpu
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.generation.protocol import KEPT_MARGIN, Completion, Request
+from nemo_rl_mg.models.resolve import shape_of
+
+
+def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    generation, longest, is_hybrid = recipe.generation, recipe.data.max_prompt_tokens, shape_of(recipe).is_hybrid
+    arguments = {
+        "model": str(folder),
+        "load_format": "dummy",  # the trainer sends the first weights too
+        "dtype": recipe.model.dtype,
+        "seed": recipe.train.seed % 2**32,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the model's own sampling defaults
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": generation.tensor_parallel,
+        "data_parallel_size": generation.data_parallel,
+        "enable_expert_parallel": generation.expert_parallel,
+        "max_model_len": longest + generation.max_new_tokens if longest else -1,  # −1: what the cache can hold
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": (generation.top_k or 0) + KEPT_MARGIN,
+        "enable_return_routed_experts": generation.replay_routes,
+        "disable_log_stats": True,
+    }
+    if is_hybrid:
+        arguments |= {"mamba_ssm_cache_dtype": "float32"}
+    if recipe.cluster.device == "cpu":
+        # A seeded request whose prefill is split kills the engine there.
+        arguments |= {"enable_chunked_prefill": False, "enable_prefix_caching": not is_hybrid}
+        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+    else:
+        shares = not generation.dedicated_devices
+        arguments |= {
+            "enable_sleep_mode": shares,
+            "gpu_memory_utilization": 0.7 if shares else 0.85,
+            "moe_backend": "triton",
+        }
+    arguments |= generation.vllm
+    head = {"head_dtype": "float32" if recipe.model.float32_head else "model"}
+    return arguments | {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
+
+
+class VllmEngine:
+    def __init__(self, recipe: Recipe, folder: Path, stop_ids: set[int]) -> None:
+        self._stop_ids, self._records = sorted(stop_ids), recipe.generation.replay_kept_set
+        self._on_cpu = recipe.cluster.device == "cpu"
+        os.environ.update(RANK=str(torch.distributed.get_rank()), WORLD_SIZE=str(torch.distributed.get_world_size()))
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)))
+        self.model = self._engine.apply_model(lambda model: model)[0]
+        self.config = self._engine.model_config.hf_text_config
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            if len(request.prompt) + request.max_new_tokens > (longest := self._engine.model_config.max_model_len):
+                raise InputError(f"vLLM has room for sequences of {longest} tokens. Set data.max_prompt_tokens to fit.")
+            sampling, records = request.sampling, self._records and request.is_trained
+            parameters = SamplingParams(
+                temperature=sampling.temperature,
+                top_k=sampling.top_k or 0,
+                top_p=sampling.top_p,
+                seed=request.seed,
+                max_tokens=request.max_new_tokens,
+                ignore_eos=True,
+                stop_token_ids=self._stop_ids,
+                logprobs=min((sampling.top_k or 0) + KEPT_MARGIN, self.config.vocab_size) if records else 0,
+                flat_logprobs=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            self._engine.add_request(
+                str(request.id), {"type": "token", "prompt_token_ids": request.prompt.tolist()}, parameters
+            )
+
+    def has_work(self) -> bool:
+        return bool(self._engine.has_unfinished_requests())
+
+    def step(self) -> list[Completion]:
+        return [self._completion(int(output.request_id), output.outputs[0]) for output in self._engine.step()]
+
+    def begin_load(self) -> dict[int, int]:
+        self._engine.reset_prefix_cache(reset_running_requests=True)
+        self._unloaded = {name for name, _ in self.model.named_parameters()}
+        initialize_layerwise_reload(self.model)
+        states = self._engine.output_processor.request_states.values()
+        return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
+
+    @torch.no_grad()
+    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        with set_current_vllm_config(self._engine.vllm_config):
+            # Copies, since vLLM holds on to a layer's tensors until it has them all.
+            self._unloaded -= self.model.load_weights((name, tensor.clone()) for name, tensor in weights)
+
+    @torch.no_grad()
+    def end_load(self) -> None:
+        with set_current_vllm_config(self._engine.vllm_config):
+            finalize_layerwise_reload(self.model, self._engine.model_config)
+            if self._on_cpu:
+                vllm_cpu.repack_experts(self.model)
+        if self._unloaded:
+            raise RunError(f"The engine's {min(self._unloaded)} was not loaded.")
+
+    def sleep(self) -> None:
+        self._engine.sleep(level=2, mode="keep")
+
+    def wake(self, part: str) -> None:
+        self._engine.wake_up([part])
+
+    def _completion(self, id_: int, output: Any) -> Completion:
+        ids = np.array(output.token_ids, np.int32)
+        # For each token: itself, and then the likeliest.
+        logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(len(ids), -1)
+        kept = None
+        if logprobs.shape[1] > 1:
+            is_kept = np.isfinite(logprobs[:, 1:])
+            is_whole = ~is_kept.all(1, keepdims=True)
+            kept = np.where(
+                is_kept & is_whole, np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)[:, 1:], -1
+            )
+        return Completion(id_, ids, logprobs[:, 0].copy(), ids[-1] in self._stop_ids, kept, output.routed_experts)

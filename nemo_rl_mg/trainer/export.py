@@ -1,0 +1,35 @@
+"""A run's checkpoint, as a Hugging Face folder."""
+
+from pathlib import Path
+
+from nemo_rl_mg import files
+from nemo_rl_mg.config import load_recipe
+from nemo_rl_mg.errors import DamagedCheckpoint, InputError
+from nemo_rl_mg.policy import manifest
+from nemo_rl_mg.trainer.checkpoints import Checkpoint, Checkpoints
+
+
+def export(source: Path, folder: Path, model: str | None = None) -> Checkpoint:
+    """`source` is a checkpoint, or a run directory for its newest whole one. `model` is where its model is now."""
+    checkpoint = _choose(source)
+    recipe = load_recipe({"model": checkpoint.state["recipe"]["model"]}, [f"model.name={model}"] if model else [])
+    with files.new_folder(folder.absolute()) as draft:
+        from nemo_rl_mg.policy.launch import export_checkpoint
+
+        export_checkpoint(recipe, checkpoint.folder / "policy", draft)
+    return checkpoint
+
+
+def _choose(source: Path) -> Checkpoint:
+    if (source / "state.json").exists():
+        manifest.verify(source / "policy")
+        return Checkpoint.read(source)
+    checkpoints = Checkpoints(source)
+    for checkpoint in checkpoints.newest_first():
+        try:
+            manifest.verify(checkpoint.folder / "policy")
+        except DamagedCheckpoint as error:
+            checkpoints.pass_over(checkpoint.folder, error)
+        else:
+            return checkpoint
+    raise InputError(f"{source} is neither a checkpoint nor a run directory that has a whole one.")

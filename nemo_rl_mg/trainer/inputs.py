@@ -1,0 +1,58 @@
+"""All that a run reads, checked before any worker starts."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+
+from nemo_rl_mg import plugins
+from nemo_rl_mg.compat import bridge, vllm_kernels
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.algorithm import BUILT_IN
+from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.data.dataset import Dataset
+from nemo_rl_mg.data.prompts import Prompt, Prompts
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.generation.episodes import load_environment
+from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.resolve import longest_prompt
+from nemo_rl_mg.tracking.trackers import check_trackers
+
+log = logging.getLogger(__name__)
+
+TOKENISED_AT_START = 1000
+
+
+@dataclass(frozen=True)
+class Inputs:
+    chat: Chat
+    train: Prompts
+    validation: list[Prompt]
+
+
+def read_inputs(recipe: Recipe) -> Inputs:
+    check_trackers(recipe)
+    for key, names in BUILT_IN.items():
+        if (name := getattr(recipe.algorithm, key)) not in names:
+            plugins.load(name, f"algorithm.{key}")
+    longest, tools = longest_prompt(recipe), getattr(load_environment(recipe), "tools", None)
+    datasets = [Dataset(recipe, split) for split in ("train", "validation") if getattr(recipe.data, split)]
+    chat = Chat(hub.fetch(recipe.model.name), recipe.data)
+    train, *held_out = (Prompts(dataset, chat, recipe, longest, tools) for dataset in datasets)
+    train.draw(0)
+    for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
+        pass
+    validation = [prompt for prompts in held_out for prompt in prompts]
+    if held_out and not validation:
+        raise InputError(f"data.validation: no prompt fits in data.max_prompt_tokens, {longest}.")
+    if held_out and (dropped := len(held_out[0].dataset) - len(validation)):
+        log.warning("data.validation: %d prompts of more than %d tokens are dropped.", dropped, longest)
+
+    bridge.fetch()
+    if (
+        recipe.generation.backend == "vllm"
+        and recipe.cluster.device == "cpu"
+        and not vllm_kernels.library_path().exists()
+    ):
+        log.info("Compiling vLLM's CPU kernels, which takes about 5 minutes, once.")
+        vllm_kernels.build()
+    return Inputs(chat, train, validation)
