@@ -127,6 +127,11 @@ def ragged_index(lengths: Tensor, chosen: Tensor) -> Tensor:
     return shifts + torch.arange(len(shifts), device=lengths.device)
 
 
+def ragged_offsets(lengths: Tensor) -> Tensor:
+    """Each element's place in its row."""
+    return torch.arange(int(lengths.sum())) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+
+
 def _sized(fields: dict[str, Tensor], size: int, unit: str) -> dict[str, Tensor]:
     for name, values in fields.items():
         if len(values) != size:

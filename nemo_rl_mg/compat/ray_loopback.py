@@ -1,6 +1,7 @@
 """Starts Ray so that nothing leaves the machine."""
 
 import os
+import secrets
 import site
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,16 @@ def start(scratch: Path, **options: Any) -> None:
     """Start a Ray of our own. Its processes get a `HOME` in `scratch`, so workers must be given the real one."""
     import ray
     from ray._private import ray_constants
-    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._raylet import AuthenticationTokenLoader
 
     # Without this file in its HOME, Ray asks the clouds' metadata addresses where it is, statistics on or off.
     home = scratch / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    ensure_token_if_auth_enabled()
+    tokens = AuthenticationTokenLoader.instance()
+    if not tokens.has_token(ignore_auth_mode=True):  # Ray would leave a new one in the user's HOME
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+        tokens.reset_cache()
     (home / ".ray").symlink_to(Path.home() / ".ray")
     environment = {
         "HOME": str(home),

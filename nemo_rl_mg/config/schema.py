@@ -233,7 +233,7 @@ class Output(Section):
     best_metric: Annotated[str, Field(pattern="^validation/")] = "validation/reward"
     """A validation metric, of which more is better. Only a step that is both validated and saved has it."""
     profile_step: Count | None = None
-    """Write a PyTorch profiler trace of this step's update, for each rank, to `profiles/`."""
+    """Write a PyTorch profiler trace of this step, for each trainer rank, to `profiles/`."""
     rollouts: Literal["sample", "all", "none"] = "sample"
     """Which samples are written out. `sample` is the first four groups of each step."""
 

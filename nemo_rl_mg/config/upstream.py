@@ -24,6 +24,7 @@ MEGATRON_DECIDED_BY = {
     "bf16": "model.dtype",
     "fp16": "model.dtype",
     "moe_router_dtype": "model.router_dtype",
+    "moe_enable_routing_replay": "generation.replay_routes",
     "moe_aux_loss_coeff": "model.router_aux_loss_coef",
     "calculate_per_token_loss": "algorithm.name",
 }

@@ -96,7 +96,7 @@ class VllmEngine:
 
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
-        self._unloaded = {name for name, _ in self.model.named_parameters()}
+        self._unloaded = {name.replace(".routed_experts.", ".") for name, _ in self.model.named_parameters()}
         initialize_layerwise_reload(self.model)
         states = self._engine.output_processor.request_states.values()
         return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}

@@ -7,8 +7,11 @@ from typing import Any
 from nemo_rl_mg.errors import InputError
 
 INDEX = "model.safetensors.index.json"
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json"]
-SIDE_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+SIDE_FILES = [
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model"),
+]
 
 
 def read_config(name: str) -> dict[str, Any]:

@@ -51,6 +51,7 @@ def megatron_options(recipe: Recipe, layers: int, hybrid_pattern: str | None) ->
         "bf16": dtype == torch.bfloat16,
         "use_cpu_initialization": recipe.cluster.device == "cpu",
         "moe_router_dtype": {"model": None, "float32": "fp32", "float64": "fp64"}[model.router_dtype],
+        "moe_enable_routing_replay": recipe.generation.replay_routes is True,
         "tensor_model_parallel_size": parallel.tensor,
         "sequence_parallel": parallel.tensor > 1,
         "should_pad_vocab": parallel.tensor > 1,

@@ -80,7 +80,10 @@ class Policy:
         sums: Any = Counter()
         for result in results:
             sums.update(result.pop("sums"))
-        return {"loss": sums.pop("loss", 0.0)} | {name: total / tokens for name, total in sums.items()} | results[0]
+        totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")} | {
+            "scored_samples": len(batch)
+        }
+        return totals | {name: total / tokens for name, total in sums.items()} | results[0]
 
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
@@ -113,10 +116,17 @@ class Policy:
             self._offloaded = before
             self.workers.call("offload", *before)
 
+    @contextmanager
+    def profiled(self, folder: Folder) -> Iterator[None]:
+        """Write each rank's trace of this block, for Perfetto or chrome://tracing."""
+        self.workers.call("start_profile")
+        yield
+        self.workers.call("finish_profile", Path(folder).absolute())
+
     def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
         if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self._shape.vocab_size:
             raise InputError(f"The batch has token ids outside the model's 0 to {self._shape.vocab_size - 1}.")
-        bins = microbatch.plan(batch, self.recipe, self._shape.hidden_size)
+        bins = microbatch.plan(batch, self.recipe, self._shape)
         plan = [[torch.tensor(bin_, dtype=torch.long) for bin_ in shard] for shard in bins]
         shards = [self.workers.share([batch.select(sequences) for sequences in shard]) for shard in plan]
         return plan, self.workers.call_each(method, [(shards[shard], *arguments) for shard, _ in self._shards])

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.batch import Batch, ragged_offsets
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.context import context_indices
+from nemo_rl_mg.models.shape import Shape
 from nemo_rl_mg.policy.packing import plan_microbatches
+from nemo_rl_mg.policy.sharing import Copies, shared_lengths
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,13 @@ class Microbatch:
     batch: Batch
     tokens: Tensor  # [B, T]
     positions: Tensor  # [B, T]
-    is_real: Tensor  # [T, B], false for padding
-    packing: Any  # Megatron's description of a pack, or None
+    counts: Tensor  # [T, B]: how many of the batch's tokens each stands for. 0 for padding.
     scored: Tensor  # [r]: which of the [T, B] hidden states predict a response token...
     targets: Tensor  # [r]: ...that token...
     slots: Tensor  # [r]: ...and its place among the batch's response tokens
+    routes: Tensor | None  # [T, B, layers, top-k]
+    packing: Any  # Megatron's description of a pack, or None
+    work: dict[str, int]  # on all context-parallel ranks together, without padding
 
 
 def input_lengths(batch: Batch, recipe: Recipe) -> Tensor:
@@ -31,15 +35,21 @@ def input_lengths(batch: Batch, recipe: Recipe) -> Tensor:
     return _round_up((batch.lengths - 1).clamp(min=1), _pieces(recipe))
 
 
-def plan(batch: Batch, recipe: Recipe, hidden_size: int) -> list[list[list[int]]]:
+def plan(batch: Batch, recipe: Recipe, shape: Shape) -> list[list[list[int]]]:
     """The sequences of each micro-batch of each data-parallel rank."""
-    parallel = recipe.parallel
+    parallel, savings = recipe.parallel, torch.zeros_like(batch.lengths)
+    if recipe.train.share_prompts and len(batch):
+        # A copy still takes some memory: its keys and values, or all of a scan's inputs.
+        leaders, prompts = shared_lengths(batch)
+        prompts = prompts.scatter_reduce(0, leaders, prompts, "amin")[leaders]
+        savings = (prompts * (1 / 2 if shape.is_hybrid else 15 / 16)).long()
     return plan_microbatches(
         input_lengths(batch, recipe).tolist(),
         batch.groups.tolist(),
+        savings.tolist(),
         ranks=recipe.data_parallel,
         budget=int(recipe.train.tokens_per_microbatch),
-        hidden_size=hidden_size,
+        hidden_size=shape.hidden_size,
         packed=bool(recipe.train.packing),
         multiple=parallel.pipeline if parallel.virtual_pipeline > 1 else 1,  # the interleaved schedule needs it
     )
@@ -53,40 +63,62 @@ def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.devic
         room[-1] += -room.sum() % multiple
     else:
         room = torch.full_like(room, int(_round_up(room.max(), multiple)))
-    bounds = [0, *room.cumsum(0).tolist()]
+    bounds, positions = [0, *room.cumsum(0).tolist()], ragged_offsets(room)
     starts = torch.tensor(bounds[:-1])
 
-    # Every token's place, with the sequences end to end.
-    places = torch.arange(len(batch.tokens)) + (starts[: len(batch)] - batch.starts).repeat_interleave(batch.lengths)
-    is_input = torch.ones_like(batch.is_response).index_fill_(0, batch.starts + batch.lengths - 1, False)
-    tokens = torch.zeros(bounds[-1], dtype=torch.long).index_put_((places[is_input],), batch.tokens[is_input].long())
-    is_real = torch.zeros(bounds[-1], dtype=torch.bool).index_fill_(0, places[is_input], True)
-    positions = torch.arange(bounds[-1]) - starts.repeat_interleave(room)
+    # Each place of the sequences end to end holds one of the batch's tokens, or padding, which is −1.
+    places = starts[: len(batch)].repeat_interleave(batch.lengths) + ragged_offsets(batch.lengths)
+    inputs = torch.ones_like(batch.is_response).index_fill_(0, batch.starts + batch.lengths - 1, False).nonzero()[:, 0]
+    held = torch.full_like(positions, -1).index_put_((places[inputs],), inputs)
 
-    mine = context_indices(bounds, recipe.parallel.context, context_rank).view(
-        1 if recipe.train.packing else len(room), -1
-    )
-    state_at = torch.full((bounds[-1],), -1).index_put_((mine.T.flatten(),), torch.arange(mine.numel()))
+    # A place is computed where its original is. This rank has some of those that are their own.
+    everywhere = torch.arange(bounds[-1])
+    shared = _shared(batch, recipe.parallel.tensor) if recipe.train.share_prompts and len(batch) else None
+    originals = everywhere
+    if shared:
+        leader, length = (values.repeat_interleave(room) for values in shared)
+        originals = everywhere.where(positions >= length, starts[leader] + positions)
+    is_own = originals == everywhere
+    mine = is_own.nonzero()[:, 0] if shared else context_indices(bounds, recipe.parallel.context, context_rank)
+    mine = mine.view(1 if recipe.train.packing else len(room), -1)
+    state_at = torch.full_like(positions, -1).index_put_((mine.T.flatten(),), torch.arange(mine.numel()))[originals]
+    counts = torch.zeros(bounds[-1]).index_add_(0, originals, (held >= 0).float())
+
     scored = state_at[places[batch.is_response] - 1]
     slots = (scored >= 0).nonzero()[:, 0]
-    targets = batch.tokens[batch.is_response][slots]
-    return Microbatch(
-        batch.to(device),
-        *(tensor.to(device) for tensor in (tokens[mine], positions[mine], is_real[mine.T])),
-        _describe_pack(bounds, room, device) if recipe.train.packing else None,
-        *(tensor.to(device) for tensor in (scored[slots], targets, slots)),
-    )
+    tokens = torch.cat([batch.tokens.long(), torch.zeros(1, dtype=torch.long)])[held[mine]]
+    tensors = tokens, positions[mine], counts[mine.T], scored[slots], batch.tokens[batch.is_response][slots], slots
+    routes = None
+    if batch.routes is not None:
+        padding = torch.arange(batch.routes.shape[2]).to(batch.routes).expand(1, *batch.routes.shape[1:])
+        routes = torch.cat([batch.routes, padding])[held[mine.T]].to(device)
+    pack = _describe_pack(room, room, device) if recipe.train.packing else None
+    if shared:
+        indices = (tensor.to(device) for tensor in (state_at, mine[0], positions[mine[0]]))
+        copies = Copies(*indices, whole=pack, queries=_describe_pack(room - shared[1], room, device))  # type: ignore[misc]
+        pack = _describe_pack(*[torch.tensor([mine.numel()])] * 2, device)
+        pack.copies, pack.seq_idx = copies, copies.whole.seq_idx  # so a mixer that misses the copies fails
+    work = {"computed": int((counts > 0).sum()), "attended": int((positions + 1)[counts > 0].sum())}
+    return Microbatch(batch.to(device), *(tensor.to(device) for tensor in tensors), routes, pack, work)  # type: ignore[arg-type, call-arg]
 
 
-def _describe_pack(bounds: list[int], lengths: Tensor, device: torch.device) -> Any:
-    """Padding counts as the end of its sequence, where nothing real can see it."""
+def _shared(batch: Batch, multiple: int) -> tuple[Tensor, Tensor] | None:
+    """[S] each: whose tokens a sequence starts with, and how many. It keeps one, and `multiple` divides the total."""
+    leaders, prompts = shared_lengths(batch)
+    so_far = (prompts.minimum(batch.lengths - 2).clamp(min=0) * (leaders != torch.arange(len(batch)))).cumsum(0)
+    so_far = so_far.clamp(max=so_far[-1] - so_far[-1] % multiple)
+    return (leaders, so_far.diff(prepend=so_far.new_zeros(1))) if so_far[-1] else None
+
+
+def _describe_pack(queries: Tensor, keys: Tensor, device: torch.device) -> Any:
+    """From each sequence's lengths. Padding counts as the end of its sequence, where nothing real can see it."""
     from megatron.core.packed_seq_params import PackedSeqParams
 
-    edges, longest = torch.tensor(bounds, dtype=torch.int32, device=device), int(lengths.max())
-    sequence_of_token = torch.repeat_interleave(lengths).int()[None].to(device)
-    pack = PackedSeqParams("thd", edges, edges, edges, edges, longest, longest, seq_idx=sequence_of_token)
-    pack.total_tokens = bounds[-1]
-    pack.bounds = bounds  # on the host, for the portable layers
+    edges = [torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device) for lengths in (queries, keys)]
+    sequence_of_token = torch.repeat_interleave(keys).int()[None].to(device)
+    pack = PackedSeqParams("thd", *edges, *edges, int(queries.max()), int(keys.max()), seq_idx=sequence_of_token)
+    pack.total_tokens = int(keys.sum())
+    pack.lengths = queries.tolist(), keys.tolist()  # on the host, for the portable layers
     return pack
 
 

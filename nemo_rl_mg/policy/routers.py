@@ -1,4 +1,4 @@
-"""Watches the routers of MoE layers: how evenly they load the experts, and the loss that evens them out."""
+"""The routers of MoE layers: replaying the generator's choices, the experts' load, and the loss that evens it out."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 
 from nemo_rl_mg.models.model import Model
@@ -31,6 +32,7 @@ class Routers:
         self._current: Microbatch | None = None
         self._recomputed: dict[Any, deque[Microbatch]] = defaultdict(deque)
         for router in self.modules:
+            router.register_forward_pre_hook(self._before_routing)
             router.register_forward_hook(self._after_routing)
 
     @contextmanager
@@ -71,23 +73,35 @@ class Routers:
         torch.distributed.all_reduce(totals)
         return totals
 
+    def _before_routing(self, router: Any, inputs: tuple[Tensor, ...]) -> None:
+        # Outside a forward pass, the layer is being recomputed. That goes through the micro-batches in the same order.
+        self._routing = microbatch = self._current or self._recomputed[router].popleft()
+        if self._current:
+            self._recomputed[router].append(microbatch)
+        if replay := router.router_replay:
+            replay.set_router_replay_action(None if microbatch.routes is None else RouterReplayAction.REPLAY_FORWARD)
+            if microbatch.routes is not None:
+                replay.target_topk_idx = _own_tokens(microbatch.routes[:, :, router.layer_number - 1]).long()
+
     def _after_routing(
         self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         probabilities, is_routed = output
-        # Outside a forward pass, the layer is being recomputed. That goes through the micro-batches in the same order.
-        microbatch = self._current or self._recomputed[router].popleft()
-        is_real = microbatch.is_real.chunk(parallel_state.get_tensor_model_parallel_world_size())
-        is_real = is_real[parallel_state.get_tensor_model_parallel_rank()].reshape(-1, 1)
+        counts = _own_tokens(self._routing.counts)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._loss_weights is not None):
             logits = router.gating(inputs[0]).flatten(0, -2).float()
             scores = logits.softmax(1) if router.score_function == "softmax" else logits.sigmoid()
-            scores = (scores / scores.sum(1, keepdim=True) * is_real).sum(0)
+            scores = counts @ (scores / scores.sum(1, keepdim=True))
         if self._current:
-            self._recomputed[router].append(microbatch)
-            self._sums[:, router.layer_number - 1] += torch.stack([(is_routed & is_real).sum(0), scores.detach()])
+            self._sums[:, router.layer_number - 1] += torch.stack([counts @ is_routed.float(), scores.detach()])
         if self._loss_weights is not None and scores.requires_grad:
             probabilities = MoEAuxLossAutoScaler.apply(
                 probabilities, scores @ self._loss_weights[router.layer_number - 1]
             )
         return probabilities, is_routed
+
+
+def _own_tokens(values: Tensor) -> Tensor:
+    """[T, B, ...] -> [T / TP × B, ...]: those that sequence parallelism gives this rank's routers."""
+    shares = values.chunk(parallel_state.get_tensor_model_parallel_world_size())
+    return shares[parallel_state.get_tensor_model_parallel_rank()].flatten(0, 1)

@@ -25,6 +25,8 @@ from nemo_rl_mg.policy.offload import Offload
 from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
 from nemo_rl_mg.policy.routers import Routers
+from nemo_rl_mg.policy.sharing import Sharing
+from nemo_rl_mg.policy.work import Work
 
 
 class PolicyWorker:
@@ -39,6 +41,9 @@ class PolicyWorker:
         self.routers = Routers(self.model, self.device)
         for router in self.routers.modules:
             router.requires_grad_(not recipe.model.freeze_router)
+        if recipe.train.share_prompts:
+            Sharing(self.model.chunks)
+        self.work = Work(self.model, self.device)
         self.optimizer = Optimizer(self.model, recipe, self.device)
         self.reference = Reference(self.model) if recipe.algorithm.kl_coef else None
         self._offload, self._saver = Offload(self.model, self.optimizer), checkpoint.Saver(self.model, self.optimizer)
@@ -66,6 +71,18 @@ class PolicyWorker:
         sums = self.backward(batches, loss, scoring)
         return self.optimizer.step() | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
 
+    def peak_flops(self) -> float | None:
+        return self.work.peak_flops
+
+    def start_profile(self) -> None:
+        self._profile = torch.profiler.profile(record_shapes=True)
+        self._profile.start()
+
+    def finish_profile(self, folder: Path) -> None:
+        self._profile.stop()
+        folder.mkdir(parents=True, exist_ok=True)
+        self._profile.export_chrome_trace(str(folder / f"rank_{torch.distributed.get_rank()}.json"))
+
     def backward(self, batches: list[Batch], loss: Callable[..., Any], scoring: dict[str, Any]) -> dict[str, float]:
         def finish(scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
             if not len(scores.logprobs):
@@ -87,7 +104,7 @@ class PolicyWorker:
             with torch.no_grad():
                 self._run(microbatches, _hand_back_logprobs, {})
         self.optimizer.zero_gradients()
-        sums: Any = Counter()
+        sums: Any = Counter(self.work.count(microbatches))
         for metrics in self._run(microbatches, finish, scoring, aux_loss_coef):
             sums.update(metrics)
         return {name: float(value) for name, value in sums.items()}

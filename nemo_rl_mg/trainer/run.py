@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 from nemo_rl_mg.batch import Batch
@@ -64,7 +64,13 @@ class Run:
             for step in range(self.step + 1, last + 1):
                 self._stopping.check("step", "validation" * self._validates(step))
                 self.timing.lap()
-                yield step
+                is_profiled = step == self.recipe.output.profile_step
+                with (
+                    self.policy.profiled(self._directory.path / f"profiles/step_{step:06}")
+                    if is_profiled
+                    else nullcontext()
+                ):
+                    yield step
         with self._terminal.stage("Exporting the model"):
             self.policy.export(self._directory.path / "hf", replace=True)
             self._saving.finish()
@@ -91,11 +97,16 @@ class Run:
                 f"At step {step}, the trainer and the generator disagree on {metrics['outlier_share']:.0%} of the "
                 "sequences, which is above algorithm.max_outlier_share."
             )
-        metrics = summaries.prefixed("train", metrics | {"generator_restarts": self._engines.restarts})
+        totals = {name: metrics.pop(name) * len(updates) for name in ("computed_tokens", "flops", "scored_samples")}
+        metrics |= totals | {"generator_restarts": self._engines.restarts}
+        metrics = summaries.prefixed(
+            "train", metrics | {"tokens_saved_share": 1 - totals["computed_tokens"] / (len(batch.tokens) - len(batch))}
+        )
         self._is_between_steps = False  # from here until its metrics are written, a step can't be left
         validation = self._validate(step) if self._validates(step) else {}
         seconds = self.timing.lap()
-        self._record(step, metrics | validation | summaries.prefixed("timing/train", seconds))
+        speed = summaries.speed_metrics(batch, totals["flops"], seconds, self.recipe, self._peak_flops)
+        self._record(step, metrics | validation | summaries.prefixed("timing/train", seconds | speed))
         self.step, self._state = step, {"position": self._rollouts.position, "validation": validation}
         self._is_between_steps = True
 
@@ -121,6 +132,7 @@ class Run:
                 self._generator.sleep()
         with stage(f"Starting the trainer ({recipe.trainer_ranks} × {recipe.cluster.device}, {recipe.model.dtype})"):
             self.policy = exits.enter_context(Policy(recipe, cluster=cluster))
+        self._peak_flops = self.policy.workers.call("peak_flops")[0]
         self._saving = Saving(recipe, self._directory.checkpoints, {"policy": self.policy})
         exits.callback(self._saving.abandon)
         if resumed := self._saving.restore():

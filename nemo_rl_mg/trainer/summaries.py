@@ -65,6 +65,16 @@ def sample_metrics(samples: list[Sample], scored: list[Sample]) -> dict[str, flo
     }
 
 
+def speed_metrics(
+    batch: Batch, flops: float, seconds: dict[str, float], recipe: Recipe, peak: float | None
+) -> dict[str, float]:
+    rate = flops / seconds["training"] / recipe.trainer_ranks
+    return {
+        "tokens_per_second_per_device": len(batch.tokens) / seconds["total_step_time"] / recipe.devices,
+        "update_flops_per_second_per_device": rate,
+    } | ({"mfu": rate / peak} if peak else {})
+
+
 def validation_metrics(groups: list[list[Sample]], recipe: Recipe) -> dict[str, float]:
     samples, k = [sample for group in groups for sample in group], recipe.validation.samples_per_prompt
     rows = []

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.support import oracle
-from tests.support.layouts import LAYOUTS, QUICK, TABLE
+from tests.support.layouts import BFLOAT16_GRADIENTS, BFLOAT16_LOGPROBS, LAYOUTS, MOE, QUICK, TABLE
+from tests.support.models import MODELS
 from tests.support.workers import on_ranks, recipe_for
 
 CASES = [
@@ -34,3 +35,27 @@ def test_logprobs_gradients_and_export_match_transformers(small_model, family, l
     torch.testing.assert_close(logprobs, wanted_logprobs, rtol=1e-4, atol=0)
     oracle.assert_same_tensors(gradients, wanted_gradients, 1e-4)
     assert norm == pytest.approx(torch.cat([g.flatten() for g in wanted_gradients.values()]).norm().item(), rel=1e-4)
+
+
+ONE_GROUP = {"deepseek_v3": {"n_routed_experts": 4, "n_group": 1}}
+BFLOAT16_LAYOUTS = {"llama": "tensor=2", "qwen3_moe": "data=2 expert=2", "nemotron_h": "context=2"}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(family, marks=[] if family in BFLOAT16_LAYOUTS else pytest.mark.slow) for family in MODELS]
+)
+def test_bfloat16_is_close_to_transformers_in_float32(small_model, family):
+    # Every token takes every expert, since rounding would flip close choices, which is another function.
+    every_expert = {"num_experts_per_tok": 4} if family in MOE else {}
+    folder, batch = (
+        small_model(family, dtype=torch.bfloat16, **every_expert | ONE_GROUP.get(family, {})),
+        oracle.random_batch(),
+    )
+    recipe = recipe_for(folder, BFLOAT16_LAYOUTS.get(family, "pipeline=2"), "model.dtype=bfloat16")
+    weights, logprobs, gradients = on_ranks(
+        recipe, lambda rank: (rank.weights(), rank.logprobs(batch), rank.gradients(batch))
+    )
+    wanted_logprobs, wanted_gradients = expected(folder)
+    torch.testing.assert_close(weights, oracle.read_weights(folder), rtol=0, atol=0, check_dtype=False)
+    assert (logprobs - wanted_logprobs).abs().mean() < BFLOAT16_LOGPROBS
+    oracle.assert_same_tensors(gradients, wanted_gradients, BFLOAT16_GRADIENTS)

@@ -2,9 +2,12 @@
 
 from tests.support.models import MODELS
 
+BFLOAT16_LOGPROBS, BFLOAT16_GRADIENTS = 0.05, 0.15  # the mean absolute error, and each tensor's relative error
+
 LAYOUTS = {
     "one rank": "",
     "padded": "train.packing=false",
+    "prompts not shared": "train.share_prompts=false",
     "TP2": "tensor=2",
     "PP3, uneven": "pipeline=3",
     "PP2, virtual 2": "pipeline=2 virtual_pipeline=2",
@@ -28,7 +31,7 @@ QUICK = {
     "llama": ["one rank", "PP3, uneven", "TP2 CP2, padded"],
     "qwen2": ["TP2", "DP2, no overlap"],
     "qwen3": ["CP2", "PP2, virtual 2"],
-    "qwen3_moe": ["EP2", "ETP2", "DP2 ETP2", "PP2, recompute"],
+    "qwen3_moe": ["prompts not shared", "EP2", "ETP2", "DP2 ETP2", "PP2, recompute"],
     "nemotron_h": ["padded", "PP2, virtual 2", "DP2"],
     "nemotron_h_moe": ["TP2 CP2 PP2 EP2"],
     "deepseek_v3": ["TP2", "CP2"],

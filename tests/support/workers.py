@@ -34,7 +34,7 @@ class Rank:
         if "loss_weights" not in batch:
             tokens = len(batch.sequence_of_token)
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
-        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape.hidden_size)[self.worker.shard()[0]]
+        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard()[0]]
         return [batch.select(torch.tensor(bin_, dtype=torch.long)) for bin_ in bins]
 
     def logprobs(self, batch, **options):

@@ -16,6 +16,7 @@ def shape(config: dict[str, Any]) -> Shape:
 
 FAMILY = Family(
     shape,
+    megatron=lambda config: {"apply_rope_fusion": False},  # the fused kernel can't be given positions
     allows={
         "rope_type": ("default", "yarn"),
         "rope_interleave": (True,),
