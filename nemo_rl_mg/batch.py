@@ -69,7 +69,7 @@ class Batch:
         return torch.repeat_interleave(self.response_lengths)
 
     def with_token_fields(self, **fields: Tensor) -> Self:
-        return replace(self, per_token=self.per_token | _sized(fields, int(self.is_response.sum()), "response tokens"))
+        return replace(self, per_token=self.per_token | _sized(fields, len(self.sequence_of_token), "response tokens"))
 
     def with_sequence_fields(self, **fields: Tensor) -> Self:
         return replace(self, per_sequence=self.per_sequence | _sized(fields, len(self), "sequences"))

@@ -17,12 +17,25 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, and no others")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+    def is_wanted(item):
+        if config.getoption("--gpu"):
+            return item.get_closest_marker("gpu")
+        return config.getoption("--all") or not item.get_closest_marker("slow")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        import torch
+
+        if torch.accelerator.device_count() < (needed := marker.args[0] if marker.args else 1):
+            pytest.skip(f"it needs {needed} GPUs")
 
 
 @pytest.fixture(scope="session")

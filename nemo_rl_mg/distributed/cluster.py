@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import tempfile
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl_mg.compat import ray_loopback
+from nemo_rl_mg.compat import ray_loopback, ray_reaper
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.host import Host
@@ -59,6 +58,8 @@ class Cluster:
     @cached_property
     def store(self) -> groups.Address:
         """Where process groups meet."""
+        if self._is_embedded:
+            return self._scratch / "store"  # a file, because torch asks the name server about each TCP peer
         first = WorkerGroup(self.trainers[:1])
         host = "127.0.0.1" if self.recipe.cluster.nodes == 1 else first.run(ray.util.get_node_ip_address)[0]
         return first.run(groups.open_store, host)[0]
@@ -74,10 +75,9 @@ class Cluster:
             except (OSError, ValueError) as error:
                 raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from error
         else:
-            # Not in the run directory: the paths of Ray's sockets must be short.
-            scratch = self._exits.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True))
+            self._scratch = self._exits.enter_context(ray_reaper.scratch_folder())
             self._exits.callback(ray.shutdown)
-            ray_loopback.start(Path(scratch), num_cpus=1, **quiet, **({} if self._on_gpu else {"num_gpus": 0}))
+            ray_loopback.start(self._scratch, num_cpus=1, **quiet, **({} if self._on_gpu else {"num_gpus": 0}))
 
     def _reserve(self) -> None:
         cluster = self.recipe.cluster

@@ -4,13 +4,14 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-Address = tuple[str, int]
+Address = tuple[str, int] | Path
 
 _servers: list[dist.TCPStore] = []
 
@@ -29,14 +30,14 @@ def join_world(address: Address, name: str, rank: int, size: int, device: str) -
     """Also makes this process's own GPU the current one. It sees all of its node's, which peer transfers need."""
     if device == "cuda":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    store = dist.PrefixStore(name, dist.TCPStore(*address))
+    store = _store(address, name)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 
 
 def standalone_group(address: Address, name: str, rank: int, size: int, device: str) -> Any:
     """A group whose members belong to different worlds."""
     kind: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
-    return kind(dist.PrefixStore(name, dist.TCPStore(*address)), rank, size)
+    return kind(_store(address, name), rank, size)
 
 
 @contextmanager
@@ -47,3 +48,9 @@ def world_of_one() -> Iterator[None]:
             yield
         finally:
             dist.destroy_process_group()
+
+
+def _store(address: Address, name: str) -> dist.Store:
+    return dist.PrefixStore(
+        name, dist.FileStore(str(address)) if isinstance(address, Path) else dist.TCPStore(*address)
+    )

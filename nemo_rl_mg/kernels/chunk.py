@@ -40,7 +40,7 @@ class Request:
 class Chunk:
     """The kept set is a dense part, which the backward pass computes again, and a list of entries, which it keeps.
 
-    With no filter, the dense part is everything. Under a filter it is empty, unless the distribution is too flat to list.
+    With no filter, the dense part is everything. Under a filter it is empty, unless the set is too large to list.
     A `shift` is a set's largest logit, and a `mass` is its sum of exp((logit − shift) × scale).
     """
 
@@ -62,7 +62,11 @@ class Chunk:
             if request.top_k is None or request.normalises_all:
                 whole = request.passes.moments(logits.values, self.shift, request.scale, None, request.entropy)
                 self.mass = ranks.sum(whole[0].clone())
-        self.target = take(*self._own(targets[:, None])[:2])
+        # An entry for every target, of which only this rank's count: picking those out would stall a GPU.
+        rows = torch.arange(tokens if self.vocabulary else 0, device=targets.device)
+        columns = targets[rows] - request.first_id
+        self.target = take(rows, columns.clamp(0, self.vocabulary - 1))
+        self.owns = self.target.columns == columns
 
         if recorded is not None:
             listed = take(*self._own(recorded)[:2])
@@ -80,7 +84,7 @@ class Chunk:
         totals = [
             sums[0] + self.listed.row_sums(levels.exp(), tokens),
             sums[1] + self.listed.row_sums(levels.exp() * levels, tokens),
-            self.target.row_sums(self.target.values, tokens),
+            self.target.row_sums(self.target.values * self.owns, tokens),
             joining.row_sums(torch.ones_like(joining.values), tokens),
         ]
         self.kept_mass, weighted, target, outside = ranks.sum(torch.stack(totals))
@@ -117,7 +121,7 @@ class Chunk:
         of_whole = torch.zeros_like(of.logprobs) if of.unfiltered is None else of.unfiltered
         parts = [
             self.listed._replace(values=values.float()),
-            self.target._replace(values=scale * (of.logprobs + of_whole)[self.target.rows]),
+            self.target._replace(values=scale * (of.logprobs + of_whole)[self.target.rows] * self.owns),
         ]
         if of.top_logprobs is not None:
             rows, columns, places = self._own(self.top_ids)
@@ -158,9 +162,9 @@ class Chunk:
     def _joining(self, listed: Entries, targets: Tensor) -> Entries:
         """This rank's targets that are not in the kept set."""
         if self.is_dense:
-            return self.target.where(~self.cut.keeps(*self.target)) if self.cut else listed
+            return self.target.where(self.owns & ~self.cut.keeps(*self.target)) if self.cut else listed
         hits = (listed.columns + self.request.first_id == targets[listed.rows]).float()
-        return self.target.where(listed.row_sums(hits, len(targets))[self.target.rows] == 0)
+        return self.target.where(self.owns & (listed.row_sums(hits, len(targets))[self.target.rows] == 0))
 
     def _top(self, logits: Logits) -> tuple[Tensor, Tensor]:
         ranks, count = self.request.ranks, self.request.top_logprobs

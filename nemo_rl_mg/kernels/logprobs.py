@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.kernels import passes
+from nemo_rl_mg.kernels.choice import passes_for
 from nemo_rl_mg.kernels.chunk import Chunk, Request
 from nemo_rl_mg.kernels.logits import new_buffer
 from nemo_rl_mg.kernels.ranks import Ranks
@@ -47,7 +47,7 @@ def token_logprobs(
     if float32:
         hidden, weight = hidden.float(), weight.float()
     top_k = top_k if top_k and 0 < top_k < vocab_size else None
-    first_id = len(weight) * ranks.rank
+    first_id, passes = len(weight) * ranks.rank, passes_for(weight.device)
     request = Request(
         1 / temperature, top_k, top_p, unfiltered, entropy, top_logprobs, vocab_size, first_id, ranks, passes
     )

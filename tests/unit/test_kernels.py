@@ -1,0 +1,123 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.kernels import choice, filters, logprobs, passes, token_logprobs
+from tests.support.logprobs import check_cases
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_values_and_gradients_match_a_full_sort_in_float64(ranks):
+    def check():
+        check_cases(range(140), torch.distributed.group.WORLD)
+        logprobs.CHUNK_BYTES, filters.CANDIDATES_AT_ONCE = 4000, 500
+        check_cases(range(140, 210), torch.distributed.group.WORLD)
+
+    run_ranks(ranks, check)
+
+
+def test_a_token_outside_the_kept_set_joins_it_and_is_counted():
+    hidden = torch.tensor([[3.0, 2, 1, 0]], requires_grad=True)
+    scores = token_logprobs(hidden, torch.eye(4), torch.tensor([2]), top_k=2)
+    scores.logprobs.backward()
+    assert scores.outside.item()
+    assert scores.logprobs.item() == pytest.approx(hidden[0, :3].log_softmax(0)[2].item())
+    assert hidden.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 5, "unfiltered": True}, {"top_p": 0.9, "entropy": True}])
+def test_no_tensor_of_tokens_by_vocabulary_is_kept(options):
+    hidden, weight, saved = torch.randn(256, 4, requires_grad=True), torch.randn(4096, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        scores = token_logprobs(hidden, weight, torch.zeros(256, dtype=torch.long), **options)
+    held = [value for chunk in scores.logprobs.grad_fn.chunks for value in vars(chunk).values()]
+    saved += [
+        part for value in held for part in (value if isinstance(value, tuple) else [value]) if torch.is_tensor(part)
+    ]
+    assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 4096 * 4 / 10
+
+
+def test_top_k_touches_only_the_kept_rows_in_the_backward_pass():
+    hidden, weight = torch.randn(2, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
+    kept = (hidden @ weight.T).topk(3).indices
+    scores = token_logprobs(hidden, weight, kept[:, 0], top_k=3)
+    weight.data[~torch.isin(torch.arange(500), kept)] = torch.nan
+    scores.logprobs.sum().backward()
+    assert hidden.grad.isfinite().all()
+    assert weight.grad.any(1).sum() == len(kept.unique())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": float("nan")},
+        {"top_k": -2},
+        {"top_k": 1.5},
+        {"top_p": 0},
+        {"top_p": 1.01},
+        {"vocab_size": 9},
+    ],
+)
+def test_a_setting_out_of_range_is_refused(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        token_logprobs(torch.ones(1, 2), torch.ones(3, 2), torch.tensor([0]), **options)
+
+
+def test_a_target_among_the_padding_is_refused():
+    with pytest.raises(InputError, match="from 0 to 1"):
+        token_logprobs(torch.ones(1, 2), torch.ones(3, 2), torch.tensor([2]), vocab_size=2)
+
+
+def test_the_kernels_import_with_torch_and_triton_alone():
+    code = "import sys, nemo_rl_mg.kernels.triton_passes; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"ray", "megatron", "vllm", "pydantic", "transformers", "omegaconf"} & set(modules)
+
+
+def test_triton_agrees_with_the_reference_in_its_interpreter():
+    code = """
+import torch
+from nemo_rl_mg.kernels import choice, logprobs, triton_passes
+from tests.support.logprobs import check_cases
+assert choice.checked_triton(torch.device("cpu")) is triton_passes
+logprobs.passes_for = lambda device: triton_passes
+check_cases(range(140), half=torch.float16)
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("kind", ["fp32", "bf16"])
+@pytest.mark.parametrize("absent", [(), ("cut_value", "cut_column", "weighted", "slope")])
+def test_triton_compiles_for_sm_90(kind, absent):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from nemo_rl_mg.kernels import triton_passes
+
+    types = {"logits": f"*{kind}", "stride": "i32", "width": "i32", "scale": "fp32", "cut_column": "*i64"}
+    for kernel in (triton_passes.moments_kernel, triton_passes.gradient_kernel):
+        constants = {name: None for name in absent if name in kernel.arg_names} | {"BLOCK": triton_passes.BLOCK}
+        signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": triton_passes.WARPS})
+        assert compiled.asm["cubin"]
+
+
+def test_kernels_that_cannot_run_fall_back_with_a_warning():
+    with pytest.warns(UserWarning, match="failed their check"):
+        assert choice.checked_triton(torch.device("cpu")) is passes
+
+
+@pytest.mark.gpu
+def test_triton_agrees_with_the_reference_on_a_gpu():
+    assert choice.passes_for(torch.device("cuda")) is not passes
+    check_cases(range(280), device="cuda")
