@@ -3,10 +3,24 @@
 import importlib
 from typing import Any
 
-__all__ = ["Batch", "InputError", "Policy", "RunError", "StoppedEarly", "kernels", "load_recipe", "rewards", "train"]
+__all__ = [
+    "Batch",
+    "Feedback",
+    "InputError",
+    "Reply",
+    "Policy",
+    "RunError",
+    "StoppedEarly",
+    "kernels",
+    "load_recipe",
+    "rewards",
+    "train",
+]
 
 _HOMES = {
     "Batch": "batch",
+    "Feedback": "generation.environment",
+    "Reply": "generation.environment",
     "InputError": "errors",
     "Policy": "policy.handle",
     "RunError": "errors",

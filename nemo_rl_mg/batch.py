@@ -111,7 +111,10 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         """Without the routes, which no loss needs."""
         moved = type(self)(
-            *(tensor.to(device) for tensor in (self.tokens, self.is_response, self.lengths, self.groups)),
+            self.tokens.to(device),
+            self.is_response.to(device),
+            self.lengths.to(device),
+            self.groups.to(device),
             {name: values.to(device) for name, values in self.per_token.items()},
             {name: values.to(device) for name, values in self.per_sequence.items()},
         )

@@ -3,10 +3,10 @@
 import compileall
 import importlib.machinery
 import importlib.util
+import shutil
 import sys
 import tempfile
 import types
-import zipfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -37,8 +37,7 @@ def fetch() -> Path | None:
 
 def _unpack(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        with zipfile.ZipFile(download("megatron-bridge", VERSION, SHA256, Path(scratch))) as wheel:
-            wheel.extractall(folder)
+        shutil.unpack_archive(download("megatron-bridge", VERSION, SHA256, Path(scratch)), folder, "zip")
     compileall.compile_dir(folder, quiet=2)
 
 

@@ -12,7 +12,7 @@ def start(scratch: Path, **options: Any) -> None:
     """Start a Ray of our own. Its processes get a `HOME` in `scratch`, so workers must be given the real one."""
     import ray
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     # Without this file in its HOME, Ray asks the clouds' metadata addresses where it is, statistics on or off.
     home = scratch / "home"

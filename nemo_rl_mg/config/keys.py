@@ -21,7 +21,7 @@ class Key:
 @cache
 def keys() -> dict[str, Key]:
     schema = Recipe.model_json_schema()
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, field in schema["properties"].items():
         if "$ref" in field:
             section = schema["$defs"][field["$ref"].rpartition("/")[2]]

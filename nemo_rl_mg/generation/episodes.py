@@ -40,6 +40,12 @@ def load_environment(recipe: Recipe) -> Any:
     return kind
 
 
+def request_seed(run_seed: int, validation_step: int | None, position: int, sample: int, turn: int) -> int:
+    """It depends on no replica and no timing, so a resumed run samples the same."""
+    names = [0 if validation_step is None else validation_step + 1, position, sample, turn, run_seed]
+    return int(np.random.SeedSequence(names).generate_state(1, np.uint64)[0]) >> 2
+
+
 class _EnvironmentFailed(Exception):
     pass
 
@@ -62,8 +68,7 @@ class Episodes:
 
         def asker(complete: Complete, index: int) -> Callable[..., Any]:
             async def ask(ids: np.ndarray, limit: int, turn: int) -> Completion:
-                names = [int(is_trained), validation_step or 0, prompt.position, index, turn, self.recipe.train.seed]
-                seed = int(np.random.SeedSequence(names).generate_state(1, np.uint64)[0] >> np.uint64(2))
+                seed = request_seed(self.recipe.train.seed, validation_step, prompt.position, index, turn)
                 return await complete(Request(next(self._ids), ids, limit, sampling, seed, is_trained))
 
             return ask
@@ -91,7 +96,7 @@ class Episodes:
     async def _converse(self, sample: Sample, ask: Callable[..., Any]) -> None:
         prompt, tools = sample.prompt, getattr(self._environment, "tools", None)
         environment = await self._guarded(lambda: self._environment(**self.recipe.environment.options))
-        opening = await self._guarded(environment.reset, *copy.deepcopy((prompt.example.row, prompt.dressed)))
+        opening: Any = await self._guarded(environment.reset, *copy.deepcopy((prompt.example.row, prompt.dressed)))
         if opening is not None and len(tokens := self.chat.encode(opening, tools)) > self.longest_prompt:
             raise _EnvironmentFailed(f"Its first messages have {len(tokens)} tokens, more than data.max_prompt_tokens.")
         opening, sample.tokens = (prompt.dressed, prompt.ids) if opening is None else (opening, tokens)

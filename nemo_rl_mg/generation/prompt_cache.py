@@ -42,9 +42,9 @@ class PromptCache(DynamicCache):
             self._prompts[layer], self._lengths[layer] = (key.contiguous(), value.contiguous()), 0
             output = value.new_zeros(*query.shape[:3], value.shape[3])
             for row, length in enumerate(self._is_real.sum(1).tolist()):
-                parts = (part[row : row + 1, :, -length:] for part in (query, key, value))
+                q, k, v = (part[row : row + 1, :, -length:] for part in (query, key, value))
                 output[row, :, -length:] = F.scaled_dot_product_attention(
-                    *parts, is_causal=True, scale=scale, enable_gqa=True
+                    q, k, v, is_causal=True, scale=scale, enable_gqa=True
                 )[0]
             return output.transpose(1, 2)
         (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._append(layer, key, value)

@@ -67,12 +67,14 @@ class Rollouts:
         ], metrics
 
     def _start(self, prompt: Prompt) -> None:
-        group = _Group(prompt, asyncio.create_task(self._episodes.play_group(prompt)), time.monotonic())
-        group.task.add_done_callback(
-            lambda task: task.cancelled() or self._seconds.append(time.monotonic() - group.started)
-        )
+        group = _Group(prompt, asyncio.create_task(self._play(prompt)), time.monotonic())
         self._queue.append(group)
         self._next = prompt.position + 1
+
+    async def _play(self, prompt: Prompt) -> list[Sample]:
+        started, samples = time.monotonic(), await self._episodes.play_group(prompt)
+        self._seconds.append(time.monotonic() - started)
+        return samples
 
     async def _result(self, group: _Group) -> list[Sample] | None:
         while self._recipe.train.max_staleness and not (await asyncio.wait([group.task], timeout=0.5))[0]:

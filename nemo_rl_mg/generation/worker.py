@@ -51,7 +51,7 @@ class GeneratorWorker:
     def advance(self, requests: list[Request], steps: int) -> list[Completion]:
         """A count of steps, and not a time, so that all ranks stop together. Without whole weights, it takes none."""
         self.engine.add(requests)
-        ended = []
+        ended: list[Completion] = []
         while steps and self._version is not None and self.engine.has_work():
             ended += map(self._with_versions, self.engine.step())
             steps -= 1

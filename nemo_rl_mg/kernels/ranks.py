@@ -44,7 +44,7 @@ class _Share(torch.autograd.Function):
         return ranks.gather(hidden, 0) if sequence_parallel else hidden.view_as(hidden)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if not ctx.sequence_parallel:
             return ctx.ranks.sum(gradient), None, None
         mine = gradient.new_empty(len(gradient) // ctx.ranks.size, gradient.shape[1])

@@ -27,7 +27,7 @@ def is_trained(name: str, config: Any) -> bool:
 
 
 def trained_shapes(folder: Path, config: Any) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for file in hub.weight_files(folder):
         try:
             with safe_open(file, "pt") as tensors:

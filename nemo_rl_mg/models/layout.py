@@ -83,7 +83,8 @@ def _objections(parallel: Parallel, ranks: int, shape: Shape) -> Iterator[str]:
         size = math.prod(getattr(parallel, key) for key in keys)
         for name, total in totals.items():
             if total % size:
-                yield f"{' × '.join(f'parallel.{key}' for key in keys)} is {size}, which does not divide {name}, {total}"
+                product = " × ".join(f"parallel.{key}" for key in keys)
+                yield f"{product} is {size}, which does not divide {name}, {total}"
     stages, split = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
     if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
         yield "parallel.virtual_pipeline needs parallel.pipeline above 1"

@@ -73,7 +73,9 @@ def _score(
     weight = output_layer.weight if output_weight is None else output_weight
     hidden = hidden_states.flatten(0, 1)[microbatch.scored]
     group = parallel_state.get_tensor_model_parallel_group()
-    recorded = {"kept_ids": microbatch.batch["kept_ids"][microbatch.slots]} if "kept_ids" in microbatch.batch else {}
+    recorded: dict[str, Any] = (
+        {"kept_ids": microbatch.batch["kept_ids"][microbatch.slots]} if "kept_ids" in microbatch.batch else {}
+    )
     scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **recorded | scoring)
     if parallel_state.get_context_parallel_world_size() == 1:
         return scores

@@ -96,7 +96,8 @@ def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.devic
     if shared:
         indices = (tensor.to(device) for tensor in (state_at, mine[0], positions[mine[0]]))
         copies = Copies(*indices, whole=pack, queries=_describe_pack(room - shared[1], room, device))  # type: ignore[misc]
-        pack = _describe_pack(*[torch.tensor([mine.numel()])] * 2, device)
+        as_one = torch.tensor([mine.numel()])
+        pack = _describe_pack(as_one, as_one, device)
         pack.copies, pack.seq_idx = copies, copies.whole.seq_idx  # so a mixer that misses the copies fails
     work = {"computed": int((counts > 0).sum()), "attended": int((positions + 1)[counts > 0].sum())}
     return Microbatch(batch.to(device), *(tensor.to(device) for tensor in tensors), routes, pack, work)  # type: ignore[arg-type, call-arg]

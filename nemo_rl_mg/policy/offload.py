@@ -35,7 +35,7 @@ class Offload:
         weights = [parameter for chunk in self._model.chunks for parameter in chunk.parameters()]
         tensors = [(weight, True) for weight in weights]
         if part == "optimizer":
-            tensors = [(weight.main_grad, False) for weight in weights if hasattr(weight, "main_grad")]  # type: ignore[attr-defined]
+            tensors = [(weight.main_grad, False) for weight in weights if hasattr(weight, "main_grad")]
             for optimizer in self._optimizer.parts:
                 optimizer.zero_grad()
                 tensors += [(master, True) for master in optimizer.get_parameters()]

@@ -37,7 +37,7 @@ class Outcome:
 
 class Function:
     def __init__(self, reward: Reward, runner: asyncio.Runner) -> None:
-        self._function = math_reward if reward.function == "math" else plugins.load(reward.function, "reward")
+        self._function: Any = math_reward if reward.function == "math" else plugins.load(reward.function, "reward")
         self._options, self._runner = reward.options, runner
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

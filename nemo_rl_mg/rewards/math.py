@@ -67,7 +67,7 @@ def _equal(given: str, wanted: str, only_plainly: bool = False) -> bool:
         return False
     ours, theirs = _number(given), _number(wanted)
     if ours is not None and theirs is not None:
-        return abs(ours - theirs) <= min(abs(theirs), 1) / 10**6
+        return abs(ours - theirs) <= min(abs(theirs), Fraction(1)) / 10**6
     if given == wanted or only_plainly:
         return given == wanted
     import math_verify

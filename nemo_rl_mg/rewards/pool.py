@@ -96,7 +96,7 @@ class RewardPool:
     async def score(self, cases: list[Case]) -> list[Outcome]:
         """Of one prompt's samples: the weighted sum, with each function's own score among the metrics."""
         source = cases[0].source
-        chosen = [index for index, reward in enumerate(self._rewards) if source in (reward.sources or [source])]
+        chosen = [index for index, reward in enumerate(self._rewards) if not reward.sources or source in reward.sources]
         if self._rewards and not chosen:
             raise InputError(f"reward: none has the data source {source} among its sources.")
         results = await asyncio.gather(*(self._apply(index, cases) for index in chosen))
@@ -118,7 +118,7 @@ class RewardPool:
             self._idle.put(process)
 
     def _combine(self, outcomes: dict[int, Outcome]) -> Outcome:
-        terms, metrics = [], {}
+        terms, metrics = [], dict[str, float]()
         for index, outcome in outcomes.items():
             name = self._names[index]
             if outcome.failure:

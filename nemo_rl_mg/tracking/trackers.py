@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError, nearest
@@ -82,7 +82,7 @@ def _wandb(recipe: Recipe) -> Tracker:
 
     folder = Path(recipe.output.dir)
     kept = folder / "wandb-id"  # so that a resumed run goes on in the same place
-    options = {"name": folder.name, "dir": folder, "config": recipe.model_dump(), "resume": "allow"}
+    options: dict[str, Any] = {"name": folder.name, "dir": folder, "config": recipe.model_dump(), "resume": "allow"}
     options |= {"id": kept.read_text()} if kept.exists() else {}
     run = wandb.init(**options | {"settings": {"silent": True, "console": "off"}} | (recipe.tracking.wandb or {}))
     try:

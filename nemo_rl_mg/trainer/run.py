@@ -143,7 +143,7 @@ class Run:
         self._episodes = Episodes(recipe, self._inputs.chat, rewards, self._generator, longest_prompt(recipe))
         self._rollouts = Rollouts(recipe, self._episodes, self._inputs.train, self._state["position"])
         self._is_between_steps = True
-        self._engines = Engines(
+        self._engines: Engines = Engines(
             self.policy,
             self._generator,
             self.timing,

@@ -1,0 +1,93 @@
+"""Real generator workers, in one helper process: vLLM takes a process over, and is slow to import."""
+
+import functools
+import itertools
+import os
+from unittest.mock import patch
+
+import cloudpickle
+import numpy as np
+import torch
+
+from nemo_rl_mg.config import Sampling
+from nemo_rl_mg.distributed.transport import Sender
+from nemo_rl_mg.generation.protocol import Request
+from nemo_rl_mg.generation.worker import GeneratorWorker, engine_class
+from tests.support import oracle
+
+IDS = itertools.count()
+
+
+def call(job):
+    return cloudpickle.loads(job)()
+
+
+@functools.cache
+def _worker(recipe):
+    from nemo_rl_mg.config import Recipe
+
+    recipe = Recipe.model_validate_json(recipe)
+    if not torch.distributed.is_initialized():
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", LOCAL_RANK="0")
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    engine_class(recipe)
+    worker = GeneratorWorker(recipe, stop_ids={2, 5})
+    worker.connect(None, 0)
+    return worker
+
+
+def worker_for(recipe):
+    """With the weights of the recipe's model, as version 0."""
+    worker = _worker(recipe.model_dump_json())
+    sync(worker, oracle.read_weights(recipe.model.name))
+    return worker
+
+
+def sync(worker, weights, version=0):
+    """In buckets so small that they split layers."""
+    sender = Sender(weights.items, torch.device("cpu"), 20_000, None)
+    worker.begin_load()
+    for parcel in iter(sender.send, None):
+        worker.load(parcel)
+    worker.end_load(version)
+
+
+def requests_for(prompts, length=12, **sampling):
+    return [
+        Request(next(IDS), np.array(ids, np.int32), length, Sampling(**sampling), seed, True)
+        for seed, ids in enumerate(prompts)
+    ]
+
+
+def generate(worker, prompts, length=12, **sampling):
+    return sorted(
+        worker.advance(requests_for(prompts, length, **sampling), 10_000), key=lambda completion: completion.id
+    )
+
+
+# vLLM's CPU attention takes only DeepSeek's own sizes.
+LOADABLE = {"deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}}
+
+
+def left_unloaded(recipe, weights):
+    """vLLM's own model, never run: the parameters that still hold a NaN after its loader has had these weights."""
+    worker_for(recipe.but(generation=recipe.generation.but(backend="transformers", vllm={})))
+    engine_class(recipe)
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from nemo_rl_mg.generation.vllm_engine import engine_arguments
+
+    config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
+    no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
+    with set_current_vllm_config(config), patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel):
+        init_distributed_environment(1, 0, local_rank=0, backend="gloo")
+        ensure_model_parallel_initialized(1, 1)
+        model = initialize_model(config)
+        for parameter in model.parameters():
+            parameter.data.fill_(torch.nan)
+        model.load_weights(weights.items())
+    return [name for name, parameter in model.named_parameters() if parameter.isnan().any()]
