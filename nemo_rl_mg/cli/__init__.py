@@ -30,6 +30,26 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def submit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
+) -> None:
+    """Train on Slurm, in as many jobs as it takes."""
+    from nemo_rl_mg.slurm import script
+
+    print(script.write(recipe, overrides or []) if dry_run else script.submit(recipe, overrides or []), end="")
+
+
+@app.command(hidden=True)
+def node(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """What each node of a Slurm job runs."""
+    from nemo_rl_mg.slurm.node import serve
+
+    serve(recipe, overrides or [])
+
+
+@app.command()
 def export(
     run_dir: Annotated[Path, typer.Argument(help="A run directory, or one of its checkpoints.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],

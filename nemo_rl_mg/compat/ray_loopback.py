@@ -1,35 +1,44 @@
-"""Starts Ray so that nothing leaves the machine."""
+"""Starts Ray so that it tries no address outside its cluster."""
 
 import os
 import secrets
 import site
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+REAL_HOME = "NEMO_RL_MG_HOME"  # from which a worker gets it back
+# Despite its name, this keeps Ray on loopback. Otherwise it finds its address by way of a public DNS server's.
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def daemon_environment(scratch: Path) -> dict[str, str]:
+    """Without this file in its HOME, Ray asks the clouds' metadata addresses where it is, statistics on or off."""
+    (home := scratch / "home").mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").symlink_to(Path.home() / ".ray")
+    kept = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    return kept | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    from ray._private import ray_constants  # which has already read the variable
+
+    with patch.dict(os.environ, LOOPBACK), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
 
 def start(scratch: Path, **options: Any) -> None:
-    """Start a Ray of our own. Its processes get a `HOME` in `scratch`, so workers must be given the real one."""
+    """Start a Ray of our own."""
     import ray
-    from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-    # Without this file in its HOME, Ray asks the clouds' metadata addresses where it is, statistics on or off.
-    home = scratch / "home"
-    home.mkdir()
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     tokens = AuthenticationTokenLoader.instance()
     if not tokens.has_token(ignore_auth_mode=True):  # Ray would leave a new one in the user's HOME
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
         tokens.reset_cache()
-    (home / ".ray").symlink_to(Path.home() / ".ray")
-    environment = {
-        "HOME": str(home),
-        "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite its name, this keeps Ray on loopback. Otherwise it finds its address by way of a public DNS server's.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    # Ray has already read that last variable, on import.
-    with patch.dict(os.environ, environment), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with on_loopback(), patch.dict(os.environ, daemon_environment(scratch)):
         ray.init("local", include_dashboard=False, _temp_dir=str(scratch), **options)

@@ -38,6 +38,8 @@ class Cluster(Section):
     """GPUs; processes on CPU."""
     address: Text | None = None
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
+    device_memory_gib: Positive = 80.0
+    """Of each GPU, for `plan`."""
     heartbeat_seconds: Positive = 120.0
     """A worker that gives no sign of life for this long is taken for dead."""
     max_restarts: Whole = 3
@@ -247,6 +249,17 @@ class Tracking(Section):
     """Any of `tracking_uri`, `experiment_name`, `run_name` and `tags`. Needs the `mlflow` extra."""
 
 
+class Slurm(Section):
+    minutes: Count = 240
+    """The time limit of each job. The run is requeued until it is done."""
+    options: dict[str, str | int | bool] = {}
+    """More options of `sbatch`, such as `{account: mine, partition: gpu}`. false takes one of ours away."""
+    container_image: Text | None = None
+    """Run in this image, by way of Pyxis. It must have `nemo-rl-mg` installed."""
+    container_mounts: list[Text] = []
+    """As `source:target`. The run directory and the current one are mounted already."""
+
+
 class Recipe(Section):
     model: Model
     cluster: Cluster = Cluster()
@@ -263,6 +276,7 @@ class Recipe(Section):
     train: Train = Train()
     output: Output = Output()
     tracking: Tracking = Tracking()
+    slurm: Slurm = Slurm()
 
     @property
     def rewards(self) -> list[Reward]:

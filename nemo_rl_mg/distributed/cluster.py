@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -60,9 +60,12 @@ class Cluster:
         """Where process groups meet."""
         if self._is_embedded:
             return self._scratch / "store"  # a file, because torch asks the name server about each TCP peer
-        first = WorkerGroup(self.trainers[:1])
-        host = "127.0.0.1" if self.recipe.cluster.nodes == 1 else first.run(ray.util.get_node_ip_address)[0]
-        return first.run(groups.open_store, host)[0]
+        host = "127.0.0.1" if self._is_on_one_machine else self._nodes[0][2]
+        return WorkerGroup(self.trainers[:1]).run(groups.open_store, host)[0]
+
+    @property
+    def _is_on_one_machine(self) -> bool:
+        return len(self._nodes) == 1 or all(address.startswith("127.") for *_, address in self._nodes)
 
     def _connect(self) -> None:
         if ray.is_initialized():
@@ -71,7 +74,8 @@ class Cluster:
         if address := self.recipe.cluster.address:
             self._exits.callback(ray.shutdown)
             try:
-                ray.init(address, **quiet)
+                with ray_loopback.on_loopback() if address.startswith(("127.0.0.1:", "localhost:")) else nullcontext():
+                    ray.init(address, **quiet)
             except (OSError, ValueError) as error:
                 raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from error
         else:
@@ -82,6 +86,13 @@ class Cluster:
     def _reserve(self) -> None:
         cluster = self.recipe.cluster
         bundle = {"GPU": cluster.devices_per_node} if self._on_gpu else {"CPU": 0.01}
+        ((kind, amount),) = bundle.items()
+        sizes = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
+        if sum(size >= amount for size in sizes) < cluster.nodes:
+            raise InputError(
+                f"The recipe needs {cluster.nodes} nodes of {cluster.devices_per_node} devices, but the Ray cluster has "
+                f"{len(sizes)}, with these {kind}s: {', '.join(f'{size:g}' for size in sizes)}."
+            )
         self._placement = ray.util.placement_group([bundle] * cluster.nodes, "STRICT_SPREAD")
         if not self._is_embedded:
             self._exits.callback(ray.util.remove_placement_group, self._placement)  # which ends the workers
@@ -90,8 +101,9 @@ class Cluster:
                 f"The Ray cluster has no {cluster.nodes} nodes with {cluster.devices_per_node} free devices each."
             )
 
-        def survey() -> tuple[list[str], int]:
-            return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","), len(os.sched_getaffinity(0))
+        def survey() -> tuple[list[str], int, str]:
+            gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            return gpus, len(os.sched_getaffinity(0)), ray.util.get_node_ip_address()
 
         task = ray.remote(num_cpus=0, num_gpus=bundle.get("GPU", 0))(survey)
         self._nodes = ray.get(
@@ -105,14 +117,13 @@ class Cluster:
         """`peers` devices are at work together, and share the cores."""
         cluster = self.recipe.cluster
         node, index = divmod(device, cluster.devices_per_node)
-        gpus, cores = self._nodes[node]
+        gpus, cores, _ = self._nodes[node]
         environment = NO_STATISTICS | {
             # Workers claim no GPU from Ray, since two may share one. The placement group holds them all.
             "CUDA_VISIBLE_DEVICES": ",".join(gpus) if self._on_gpu else "",
             "LOCAL_RANK": str(index),
         }
-        environment |= LOOPBACK if cluster.nodes == 1 else {}
-        environment |= {"HOME": str(Path.home())} if self._is_embedded else {}
+        environment |= LOOPBACK if self._is_on_one_machine else {}
         log = Path(self.recipe.output.dir, "logs", f"{name}.log")
         peers = self.recipe.devices if self.recipe.train.max_staleness else peers
         threads = max(1, cores // min(peers, cluster.devices_per_node))

@@ -15,6 +15,7 @@ from typing import Any
 import ray
 from ray.experimental import internal_kv
 
+from nemo_rl_mg.compat.ray_loopback import REAL_HOME
 from nemo_rl_mg.processes import die_with_parent
 
 
@@ -34,13 +35,17 @@ class Host:
         """Runs before anything imports torch, which reads some of the environment only once."""
         die_with_parent()
         os.environ.update(environment, OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+        if home := os.environ.get(REAL_HOME):
+            os.environ["HOME"] = home
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: a new large tensor takes far fewer page faults
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # an idle thread soon leaves its core to the other processes
         multiprocessing.current_process().authkey = key  # lets the run's processes open each other's shared memory
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         faulthandler.enable()
-        print(f"Process {os.getpid()} on {os.uname().nodename}", flush=True)
+        print(f"Process {os.getpid()} on {os.uname().nodename} at {ray.util.get_node_ip_address()}", flush=True)
         threading.Thread(target=_beat, args=[ray.get_runtime_context().get_actor_id()], daemon=True).start()
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -117,6 +117,7 @@ class Generator:
         while (parcels := wait(trainers.submit("call", "send_bucket") | loading))[0]:
             loading = workers.submit("call", "load", [(parcels[rank * is_shared],) for rank in range(len(workers))])
         workers.call("end_load", version)
+        trainers.call("finish_sending")
         self.version = version
 
     def sleep(self) -> None:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 from vllm.sampling_params import RequestOutputKind
 
 from nemo_rl_mg.compat import vllm_cpu
+from nemo_rl_mg.compat.vllm_reload import begin_reload
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.generation.protocol import KEPT_MARGIN, Completion, Request
@@ -97,7 +98,9 @@ class VllmEngine:
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
         self._unloaded = {name.replace(".routed_experts.", ".") for name, _ in self.model.named_parameters()}
-        initialize_layerwise_reload(self.model)
+        self._has_experts_in_place = begin_reload(self.model)
+        if self._on_cpu:
+            vllm_cpu.unpad_experts(self.model)
         states = self._engine.output_processor.request_states.values()
         return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
 
@@ -105,7 +108,10 @@ class VllmEngine:
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         with set_current_vllm_config(self._engine.vllm_config):
             # Copies, since vLLM holds on to a layer's tensors until it has them all.
-            self._unloaded -= self.model.load_weights((name, tensor.clone()) for name, tensor in weights)
+            self._unloaded -= self.model.load_weights(
+                (name, tensor if self._has_experts_in_place and ".experts." in name else tensor.clone())
+                for name, tensor in weights
+            )
 
     @torch.no_grad()
     def end_load(self) -> None:

@@ -10,7 +10,7 @@ import torch
 from nemo_rl_mg.compat import vllm_cpu
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.distributed import groups
-from nemo_rl_mg.distributed.transport import Link, Parcel, Receiver
+from nemo_rl_mg.distributed.transport import Link, Parcel, Receiver, one_thread
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.generation.protocol import Completion, Engine, Request
 from nemo_rl_mg.models import hub
@@ -69,13 +69,14 @@ class GeneratorWorker:
         self._version, self._missing = None, dict(self._shapes)
 
     def load(self, parcel: Parcel) -> None:
-        weights = self._receiver.receive(parcel)
         for name, _, shape, _ in parcel.contents:
             if self._missing.pop(name, None) != shape:
                 raise RunError(f"The engine was sent {name} as {list(shape)}: twice, misshapen, or not of this model.")
-        self.engine.load(weights)
+        with one_thread():
+            self.engine.load(self._receiver.receive(parcel))
 
     def end_load(self, version: int) -> None:
+        self.engine.load(self._receiver.receive(None))
         if self._missing:
             raise RunError(f"The engine was not sent {min(self._missing)}.")
         self.engine.end_load()

@@ -42,6 +42,13 @@ def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
         raise InputError(
             "generation.data_parallel and expert_parallel are for MoE models. Spare devices make replicas."
         )
+    per_node = recipe.cluster.devices_per_node
+    for key, size, first in (
+        ("parallel.tensor", recipe.parallel.tensor, 0),
+        ("generation.tensor_parallel", generation.tensor_parallel, recipe.devices - devices),
+    ):
+        if recipe.cluster.nodes > 1 and (per_node % size or first % size):
+            raise InputError(f"{key} is {size}, which would split a group between nodes of {per_node} devices.")
     if (heads := shape.by_tensor.get("num_attention_heads", 0)) % generation.tensor_parallel:
         raise InputError(f"generation.tensor_parallel must divide num_attention_heads, {heads}.")
 

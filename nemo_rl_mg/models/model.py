@@ -14,6 +14,7 @@ from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.experts import Experts, is_expert
 from nemo_rl_mg.models.families import family_of
 from nemo_rl_mg.models.folder import is_trained, trained_shapes
 from nemo_rl_mg.models.options import megatron_options
@@ -43,6 +44,14 @@ class Model:
             self._tasks = self.bridge.get_conversion_tasks(self.chunks)
         except ValueError as error:
             raise InputError(f"model.name: {' '.join(str(error).partition('If the HF config')[0].split())}") from error
+        in_blocks = (
+            [task for task in self._tasks if is_expert(task)]
+            if family_of(hub.read_config(recipe.model.name)).is_tested
+            else []
+        )
+        self._tasks = [task for task in self._tasks if not (in_blocks and is_expert(task))]
+        self._experts = Experts(in_blocks, int(recipe.generation.bucket_mib * 2**20))
+        self._device = torch.device(recipe.cluster.device)
 
     def import_weights(self) -> None:
         """Read the folder's weights, one at a time. Any that is missing, extra or misshapen is an error."""
@@ -70,6 +79,7 @@ class Model:
             if is_trained(name, self.hf_config):
                 # The bridge takes the padding off the vocabulary only under the most common names.
                 yield name, (tensor[: self.shape.vocab_size] if name.endswith(VOCABULARY) else tensor).detach()
+        yield from self._experts.export(self._device)
 
     def _build(self, recipe: Recipe) -> list[Any]:
         try:

@@ -26,22 +26,25 @@ def uses_transformer_engine(recipe: Recipe) -> bool:
     return recipe.cluster.device == "cuda" and is_installed("transformer_engine")
 
 
-def resolve(recipe: Recipe) -> Recipe:
+def resolve(recipe: Recipe, here: bool = True) -> Recipe:
+    """Unless it is to run `here`, a recipe's device is taken on trust, and `auto` means GPUs."""
     config = hub.read_config(recipe.model.name)
     is_tested = family_of(config).is_tested
     shape = shape_of(recipe)
     check_layout(recipe, shape)
     check_generator_layout(recipe, shape)
-    recipe = recipe.but(cluster=recipe.cluster.but(device=_device(recipe)))
+    recipe = recipe.but(
+        cluster=recipe.cluster.but(device=_device(recipe)) if here else _fill(recipe.cluster, device="cuda")
+    )
     on_gpu = recipe.cluster.device == "cuda"
-    if not is_tested and not uses_transformer_engine(recipe):
+    if not is_tested and not (uses_transformer_engine(recipe) if here else on_gpu):
         raise InputError(
             f"model.name: {config.get('model_type')} models need a GPU and Transformer Engine. "
             f"These run anywhere: {', '.join(tested_families())}."
         )
     if not is_tested:
         log.warning("%s models are untested here. Watch train/token_mult_prob_error.", config.get("model_type"))
-    if on_gpu and not uses_transformer_engine(recipe):
+    if here and on_gpu and not uses_transformer_engine(recipe):
         log.warning("Transformer Engine is not installed, so the slower portable layers run. Install the `gpu` extra.")
 
     recipe = recipe.but(
@@ -93,7 +96,7 @@ def _fill(section: Any, **values: Any) -> Any:
 def _device(recipe: Recipe) -> str:
     cluster = recipe.cluster
     if cluster.nodes > 1 and cluster.address is None:
-        raise InputError(f"cluster.nodes is {cluster.nodes}, which needs the cluster.address of a running Ray cluster.")
+        raise InputError(f"cluster.nodes is {cluster.nodes}, which needs `submit`, or a Ray cluster.address.")
     if cluster.device == "cpu" or (cluster.device == "cuda" and cluster.address):
         return cluster.device
     import torch

@@ -1,5 +1,6 @@
 """The weights and the optimizer's state, in Megatron's distributed format, which any layout can read."""
 
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -41,8 +42,8 @@ class Saver:
         try:
             write()
         except dist.checkpoint.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise RunError(f"Writing the checkpoint {folder} failed: {cause.__context__ or cause}") from None
+            cause, free = next(iter(error.failures.values()))[0], shutil.disk_usage(folder).free
+            raise RunError(f"Writing {folder} failed, with {free / 2**30:.1f} GiB free on its disk: {cause}") from None
         rank, size = dist.get_rank(), dist.get_world_size()
         names = [file.name for file in folder.glob(f"__{rank}_*.distcp")] + [".metadata", "metadata.json"] * (rank == 0)
         shares: list[Any] = [None] * size

@@ -124,6 +124,9 @@ class PolicyWorker:
     def send_bucket(self) -> Parcel | None:
         return self._sender.send()
 
+    def finish_sending(self) -> None:
+        self._sender.finish()
+
     def export(self, folder: Path) -> None:
         weights = self.weights()
         if torch.distributed.get_rank() == 0:

@@ -28,9 +28,14 @@ ALL = [("transformers", family) for family in MODELS] + [
 
 
 @pytest.fixture(scope="module")
-def apart():
+def apart(small_model):
+    def call(function):
+        return process.submit(engines.call, cloudpickle.dumps(function)).result()
+
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda function: process.submit(engines.call, cloudpickle.dumps(function)).result()
+        recipe = recipe_on("vllm", small_model("qwen3_moe"))  # first, since only an MoE makes all of vLLM's groups
+        call(lambda: bool(worker_for(recipe)))
+        yield call
 
 
 def recipe_on(backend, folder, *overrides):

@@ -103,7 +103,11 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=False):
 def save_model(folder, name, seed=0, dtype=torch.float32, **changes):
     """Every tensor is random, since ones and zeros would hide a weight that was never loaded."""
     model_type, options = MODELS[name]
-    options = {key: value for key, value in (COMMON | options | changes).items() if value is not None}
+    options = {
+        key: list(value) if type(value) is tuple else value
+        for key, value in (COMMON | options | changes).items()
+        if value is not None
+    }
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
     generator = torch.Generator().manual_seed(seed)
     for key, tensor in model.state_dict().items():

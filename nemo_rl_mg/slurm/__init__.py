@@ -1,0 +1,1 @@
+"""Runs on Slurm: the job's script, and what each of its nodes does."""

@@ -1,0 +1,200 @@
+"""However a run is interrupted, it ends as one that was left alone."""
+
+import os
+import random
+import shutil
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+
+from nemo_rl_mg.policy import manifest
+from nemo_rl_mg.trainer.checkpoints import Checkpoint
+from tests.support import oracle, runs
+
+SECTIONS = {
+    "algorithm": {"kl_coef": 0.05},
+    "optimizer": {"lr": 1e-3, "warmup_steps": 2, "schedule": "cosine"},
+    "train": {"steps": 6, "updates_per_step": 2},  # three epochs
+    "validation": {"every": 2},
+    "output": {"save_every": 1, "keep_last": None},
+    "cluster": {"heartbeat_seconds": 15},
+}
+# Holds a step up for as long as a file of its number is there.
+GATE = """
+import os, time
+def gated(batch):
+    while os.path.exists(f"{os.path.dirname(__file__)}/hold-{int(batch.groups[0]) // 4 + 1}"):
+        time.sleep(0.05)
+    return batch["rewards"] - batch["rewards"].mean()
+"""
+
+
+def write_recipe(folder, model, **sections):
+    folder.mkdir(exist_ok=True)
+    (folder / "gate.py").write_text(GATE)
+    gated = {"algorithm": SECTIONS["algorithm"] | {"advantage": "gate.py:gated"}}
+    return runs.write_recipe(folder, model, rows=8, **SECTIONS | gated | sections)
+
+
+def lasting(run):
+    return [
+        {k: v for k, v in row.items() if not k.startswith("timing") and "restarts" not in k}
+        for row in runs.read_metrics(run)
+    ]
+
+
+def assert_same_run(run, wanted):
+    assert lasting(run) == lasting(wanted)
+    torch.testing.assert_close(oracle.read_weights(run / "hf"), oracle.read_weights(wanted / "hf"), rtol=0, atol=0)
+
+
+def wait_for_checkpoint(running, step):
+    runs.wait_until(lambda: (running.run / f"checkpoints/step_{step:06}").exists() or running.driver.poll() is not None)
+    assert running.driver.poll() is None, running.output
+
+
+@pytest.fixture(scope="module")
+def alone(small_model, tmp_path_factory):
+    recipe = write_recipe(tmp_path_factory.mktemp("alone"), small_model("qwen3_moe"))
+    runs.train(recipe)
+    return recipe.parent / "run"
+
+
+def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(small_model, tmp_path, alone):
+    recipe = write_recipe(tmp_path, small_model("qwen3_moe"))
+    (tmp_path / "hold-4").touch()
+    with runs.Running(recipe) as running:
+        wait_for_checkpoint(running, 3)
+        running.driver.kill()
+        running.finish(-signal.SIGKILL)
+    with (running.run / "checkpoints/step_000003/policy/__0_0.distcp").open("r+b") as file:
+        file.write(b"rot")
+
+    with runs.Running(recipe, ("output.save_every=100",)) as running:  # from step 2, the end of an epoch
+        runs.wait_until(lambda: "Going on from" in running.output)
+        runs.wait_until(
+            lambda: (running.run / "logs/repeated-metrics.jsonl").exists() and len(runs.steps_of(running.run)) == 3
+        )
+        os.killpg(running.driver.pid, signal.SIGINT)  # as Ctrl-C does
+        (tmp_path / "hold-4").unlink()
+        running.finish(75)
+    assert "step_000003 is damaged" in running.output
+    assert (running.run / f"checkpoints/step_{len(runs.steps_of(running.run)):06}").exists()
+
+    (tmp_path / "hold-5").touch()
+    with runs.Running(recipe) as running:
+        running.wait_for_step(4)
+        time.sleep(2)
+        running.worker("generator-0").kill()
+        (tmp_path / "hold-5").unlink()
+        running.finish()
+    assert "generator-0 died" in running.output
+    assert runs.steps_of(running.run)[-1]["train/generator_restarts"] == 1
+    assert_same_run(running.run, alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", range(1, 7))
+def test_a_run_goes_on_from_every_step(alone, tmp_path, step):
+    run = shutil.copytree(
+        alone,
+        tmp_path / "run",
+        ignore=shutil.ignore_patterns("hf", *(f"step_{later:06}" for later in range(step + 1, 7))),
+    )
+    runs.command("train", run / "recipe.yaml", f"output.dir={run}")
+    assert_same_run(run, alone)
+
+
+@pytest.mark.slow
+def test_a_dead_rank_restarts_the_run_and_a_frozen_one_ends_it_at_the_limit(small_model, tmp_path):
+    recipe = write_recipe(tmp_path, small_model("llama"), parallel={"tensor": 2})
+    for step in (3, 5):
+        (tmp_path / f"hold-{step}").touch()
+    with runs.Running(recipe, ("cluster.devices_per_node=2", "cluster.max_restarts=1")) as running:
+        for step, harm in ((3, psutil.Process.kill), (5, psutil.Process.suspend)):
+            wait_for_checkpoint(running, step - 1)
+            harm(running.worker("trainer-1"))
+            (tmp_path / f"hold-{step}").unlink()
+        running.finish(1)
+    assert "trainer-1 died: its process ended. Starting again" in running.output
+    assert "Error: trainer-1 froze" in running.output
+    assert "Traceback" not in running.output
+    assert [row["step"] for row in runs.steps_of(running.run)] == [1, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_requests_of_a_generator_that_dies_are_sent_again(small_model, tmp_path):
+    recipe = write_recipe(
+        tmp_path, small_model("llama", eos_token_id=None), generation={"max_new_tokens": 1500, "dedicated_devices": 2}
+    )
+    with runs.Running(recipe, ("cluster.devices_per_node=3", "train.steps=2", "data.validation=null")) as running:
+        runs.wait_until(lambda: (running.run / "metrics.jsonl").exists())
+        time.sleep(1)
+        running.worker("generator-1").kill()
+        running.finish()
+    first = runs.steps_of(running.run)[0]
+    assert (first["train/generator_restarts"], first["train/samples"]) == (1, 32)
+
+
+@pytest.mark.slow
+def test_on_vllm_a_resumed_run_has_the_same_samples(small_model, tmp_path):
+    recipes = [write_recipe(tmp_path / name, small_model("qwen3_moe"), generation={"backend": "vllm"}) for name in "ab"]
+    wanted = runs.train(recipes[0])
+    (tmp_path / "b/hold-4").touch()
+    with runs.Running(recipes[1]) as running:
+        wait_for_checkpoint(running, 3)
+        running.driver.kill()
+    (tmp_path / "b/hold-4").unlink()
+    assert len(runs.train(recipes[1])) == len(wanted)
+    for ours, theirs in zip(lasting(running.run), lasting(tmp_path / "a/run"), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
+    for step in range(1, 7):
+        assert (
+            len({str([row["response_ids"] for row in runs.rollouts(tmp_path / name / "run", step)]) for name in "ab"})
+            == 1
+        )
+
+
+@pytest.mark.slow
+def test_two_runs_start_at_once_on_one_machine(small_model, tmp_path):
+    recipes = [write_recipe(tmp_path / name, small_model("llama")) for name in "ab"]
+    with runs.Running(recipes[0]) as one, runs.Running(recipes[1], ("train.seed=1",)) as other:
+        one.finish()
+        other.finish()
+    assert runs.rollouts(one.run, 1) != runs.rollouts(other.run, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_thirty_random_kills_leave_no_hang_no_orphan_and_no_unreadable_checkpoint(small_model, tmp_path):
+    recipe, chance, kills = (
+        runs.write_recipe(tmp_path, small_model("llama"), train={"steps": 100_000}),
+        random.Random(0),
+        0,
+    )
+    overrides = "output.save_every=1", "output.keep_last=1", "cluster.max_restarts=30", "cluster.heartbeat_seconds=15"
+    while kills < 30:
+        with runs.Running(recipe, overrides) as running:
+            while kills < 30 and running.driver.poll() is None:
+                done = len(runs.steps_of(running.run))
+                if chance.random() < 0.8:  # or else, perhaps while it starts
+                    runs.wait_until(
+                        lambda: len(runs.steps_of(running.run)) > done + 1 or running.driver.poll() is not None
+                    )  # noqa: B023
+                time.sleep(chance.random())
+                if processes := sorted(running.processes(), key=lambda process: process.pid):
+                    with suppress(psutil.NoSuchProcess):
+                        processes[int(chance.random() * len(processes))].kill()
+                        kills += 1
+            done = len(runs.steps_of(running.run))
+            runs.wait_until(lambda: len(runs.steps_of(running.run)) > done + 2 or running.driver.poll() is not None)  # noqa: B023
+            running.driver.terminate()
+            running.finish(running.driver.wait(200))
+        for folder in running.run.glob("checkpoints/step_*"):
+            manifest.verify(Checkpoint.read(folder).folder / "policy")
+    steps = [row["step"] for row in runs.steps_of(running.run)]
+    assert steps == list(range(1, len(steps) + 1)) and len(steps) > 30
