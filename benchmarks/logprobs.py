@@ -8,6 +8,7 @@ import importlib.util
 import os
 import tempfile
 import time
+import warnings
 from functools import partial
 
 import torch
@@ -17,7 +18,7 @@ from torch.distributed.nn.functional import all_to_all_single
 from nemo_rl_mg.kernels import token_logprobs
 
 # How many tokens hold 95% of SmolLM2's probability, at these quantiles of positions. See benchmarks/nucleus.py.
-QUANTILES, NUCLEUS = (0, 0.25, 0.5, 0.75, 0.9, 0.99, 1), (1, 1, 2, 7, 25, 300, 3000)
+QUANTILES, NUCLEUS = (0, 0.25, 0.5, 0.75, 0.9, 0.99, 1), (1, 1, 4, 15, 39, 232, 567)
 
 
 def make_inputs(tokens, size, vocab, device, dtype):
@@ -110,6 +111,7 @@ def extra_bytes(function, hidden, weight, targets):
 
 
 def run(rank, options, store):
+    warnings.simplefilter("ignore")
     on_gpu = torch.accelerator.is_available()
     device = torch.device(f"cuda:{rank}" if on_gpu else "cpu")
     if on_gpu:

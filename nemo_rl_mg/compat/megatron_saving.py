@@ -25,4 +25,5 @@ def snapshot(sharded: dict[str, Any], folder: Path, group: Any) -> Callable[[], 
     strategy = _Snapshot()
     dist_checkpointing.save(sharded, str(folder), strategy)
     planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    return lambda: checkpoint.save(strategy.state, checkpoint_id=folder, planner=planner, process_group=group)
+    writer = checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0)  # copying ahead would open the first GPU
+    return lambda: checkpoint.save(strategy.state, storage_writer=writer, planner=planner, process_group=group)

@@ -1,11 +1,10 @@
 """Lets vLLM's CUDA wheel run on a CPU."""
 
 import os
-from collections.abc import Iterator
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from nemo_rl_mg.compat import vllm_kernels
 
@@ -27,26 +26,20 @@ def install() -> None:
     torch.ops.load_library(str(vllm_kernels.build()))
 
 
-def unpad_experts(model: torch.nn.Module) -> None:
-    """Before a load: experts that were padded for the kernel get their stored shape back."""
-    for layer, _ in _expert_layers(model):
-        experts, hidden, padded = layer.w2_weight.shape
-        if (size := layer.moe_config.intermediate_size_per_partition) != padded:
-            layer.w13_weight.data = layer.w13_weight.new_empty(experts, 2 * size, hidden)
-            layer.w2_weight.data = layer.w2_weight.new_empty(experts, hidden, size)
-
-
-def repack_experts(model: torch.nn.Module) -> None:
-    """vLLM packs experts for its CPU kernel only after the first load. After another, it computes garbage."""
-    for layer, kernel in _expert_layers(model):
-        kernel._pad_moe_intermediate(layer)
-        for stack in (layer.w13_weight, layer.w2_weight):
-            scratch = torch.empty_like(stack[: torch.get_num_threads()])  # one for each core, in its cache
-            for experts in stack.split(len(scratch)):
-                torch.ops._C.prepack_moe_weight(scratch[: len(experts)].copy_(experts), experts, kernel.isa)
-
-
-def _expert_layers(model: torch.nn.Module) -> Iterator[tuple[Any, Any]]:
+def pack_experts_on_load(model: torch.nn.Module) -> None:
+    """vLLM packs experts for its CPU kernel only after the first load. After another, it would compute garbage."""
     for layer in model.modules():
         if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-            yield layer, kernel.fused_experts
+            load = partial(_pack, kernel.fused_experts.isa, layer.moe_config.moe_parallel_config.tp_size)
+            vars(layer)["_load_model_weight_or_group_weight_scale"] = load
+
+
+def _pack(
+    isa: str, ranks: int, *, shard_id: str, shard_dim: int, loaded_weight: Tensor, expert_data: Tensor, tp_rank: int
+) -> None:
+    """The packed blocks are of whole rows, so the gate's and the up projection's are apart."""
+    place = expert_data if shard_id == "w2" else expert_data.chunk(2)[shard_id == "w3"]
+    share = loaded_weight.chunk(ranks, shard_dim)[tp_rank]
+    if share.shape != place.shape:
+        share = torch.nn.functional.pad(share, (0, place.shape[1] - share.shape[1], 0, len(place) - len(share)))
+    torch.ops._C.prepack_moe_weight(share.to(place.dtype).contiguous()[None], place[None], isa)

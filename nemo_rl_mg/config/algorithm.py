@@ -16,7 +16,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rloo": {"leave_one_out": True, "divide_by_std": False, "kl_in": "reward", "kl_estimator": "k1"},
     "reinforce_pp": {"advantage": "return", "kl_in": "reward", "kl_estimator": "k1"},
 }
-RL_PRESETS = tuple(PRESETS)
 BUILT_IN = {"advantage": ("group", "return"), "loss": ("clipped", "cispo")}
 
 

@@ -38,8 +38,6 @@ class Cluster(Section):
     """GPUs; processes on CPU."""
     address: Text | None = None
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
-    device_memory_gib: Positive = 80.0
-    """Of each GPU, for `plan`."""
     heartbeat_seconds: Positive = 120.0
     """A worker that gives no sign of life for this long is taken for dead."""
     max_restarts: Whole = 3

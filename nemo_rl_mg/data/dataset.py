@@ -2,12 +2,14 @@
 
 import bisect
 import itertools
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
 
 import numpy as np
+import xxhash
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.data.columns import Columns, Example, names_a_prompt
@@ -53,6 +55,12 @@ class Dataset:
         table, index = self._tables[at], index - self._starts[at]
         with _blaming(table, index):
             return self._columns[at].read(next(table.rows(index, index + 1)))
+
+    def fingerprint(self) -> str:
+        """Of a few prompts, so that a bad row can be mended without ending the run."""
+        return xxhash.xxh3_64_hexdigest(
+            json.dumps([self[at].prompt for at in range(min(len(self), 8))], default=str).encode()
+        )
 
     def place(self, index: int) -> str:
         at = bisect.bisect(self._starts, index) - 1

@@ -90,7 +90,7 @@ class Cluster:
         sizes = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
         if sum(size >= amount for size in sizes) < cluster.nodes:
             raise InputError(
-                f"The recipe needs {cluster.nodes} nodes of {cluster.devices_per_node} devices, but the Ray cluster has "
+                f"The recipe needs {cluster.nodes} nodes of {cluster.devices_per_node} devices, but Ray has "
                 f"{len(sizes)}, with these {kind}s: {', '.join(f'{size:g}' for size in sizes)}."
             )
         self._placement = ray.util.placement_group([bundle] * cluster.nodes, "STRICT_SPREAD")

@@ -61,10 +61,11 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
 class VllmEngine:
     def __init__(self, recipe: Recipe, folder: Path, stop_ids: set[int]) -> None:
         self._stop_ids, self._records = sorted(stop_ids), recipe.generation.replay_kept_set
-        self._on_cpu = recipe.cluster.device == "cpu"
         os.environ.update(RANK=str(torch.distributed.get_rank()), WORLD_SIZE=str(torch.distributed.get_world_size()))
         self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)))
         self.model = self._engine.apply_model(lambda model: model)[0]
+        if recipe.cluster.device == "cpu":
+            vllm_cpu.pack_experts_on_load(self.model)
         self.config = self._engine.model_config.hf_text_config
 
     def add(self, requests: list[Request]) -> None:
@@ -99,8 +100,6 @@ class VllmEngine:
         self._engine.reset_prefix_cache(reset_running_requests=True)
         self._unloaded = {name.replace(".routed_experts.", ".") for name, _ in self.model.named_parameters()}
         self._has_experts_in_place = begin_reload(self.model)
-        if self._on_cpu:
-            vllm_cpu.unpad_experts(self.model)
         states = self._engine.output_processor.request_states.values()
         return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
 
@@ -117,8 +116,6 @@ class VllmEngine:
     def end_load(self) -> None:
         with set_current_vllm_config(self._engine.vllm_config):
             finalize_layerwise_reload(self.model, self._engine.model_config)
-            if self._on_cpu:
-                vllm_cpu.repack_experts(self.model)
         if self._unloaded:
             raise RunError(f"The engine's {min(self._unloaded)} was not loaded.")
 

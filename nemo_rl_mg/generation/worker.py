@@ -15,6 +15,7 @@ from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.generation.protocol import Completion, Engine, Request
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.folder import trained_shapes
+from nemo_rl_mg.processes import importing
 
 
 def start_worker(
@@ -25,6 +26,7 @@ def start_worker(
     return GeneratorWorker(recipe, stop_ids)
 
 
+@importing()
 def engine_class(recipe: Recipe) -> Any:
     if recipe.generation.backend == "transformers":
         from nemo_rl_mg.generation.transformers_engine import TransformersEngine

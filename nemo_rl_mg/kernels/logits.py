@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nemo_rl_mg.kernels.memory import new_large
 from nemo_rl_mg.kernels.sparse import Entries
 
 BLOCK = 64
@@ -12,7 +13,7 @@ BLOCK = 64
 
 def new_buffer(tokens: int, weight: Tensor) -> Tensor:
     """Room for logits, in whole blocks."""
-    buffer = weight.new_empty(tokens, max(1, -(-len(weight) // BLOCK)) * BLOCK)
+    buffer = new_large(weight, tokens, max(1, -(-len(weight) // BLOCK)) * BLOCK)
     buffer[:, len(weight) :] = -torch.inf
     return buffer
 

@@ -10,6 +10,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels.choice import passes_for
 from nemo_rl_mg.kernels.chunk import Chunk, Request
 from nemo_rl_mg.kernels.logits import new_buffer
+from nemo_rl_mg.kernels.memory import new_large
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.scores import Scores
 
@@ -95,7 +96,7 @@ class _Score(torch.autograd.Function):
         if of.logprobs is None:
             of = of._replace(logprobs=hidden.new_zeros(len(hidden), dtype=torch.float32))
         to_hidden = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
-        to_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        to_weight = new_large(weight, *weight.shape).zero_() if ctx.needs_input_grad[1] else None
         real = slice(ctx.real_rows)
         multiplies = any(chunk.is_dense or chunk.request.normalises_all for chunk in ctx.chunks)
         buffer = new_buffer(ctx.step if multiplies else 0, weight[real])

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from nemo_rl_mg.errors import InputError
 
 INDEX = "model.safetensors.index.json"
@@ -39,6 +41,17 @@ def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
     return [folder / file for file in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+
+
+def fingerprint(folder: Path) -> str:
+    """Of pieces from all over the weights, which tell one model from another without reading it whole."""
+    digest = xxhash.xxh3_64()
+    for file in weight_files(folder):
+        with file.open("rb") as stream:
+            for piece in range(64):
+                stream.seek(file.stat().st_size * piece // 64)
+                digest.update(stream.read(4096))
+    return digest.hexdigest()
 
 
 def _is_whole(folder: Path) -> bool:

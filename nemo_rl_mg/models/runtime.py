@@ -9,9 +9,11 @@ import torch
 
 from nemo_rl_mg.compat import bridge, megatron_adam, megatron_cpu, megatron_layers
 from nemo_rl_mg.config.schema import Parallel
+from nemo_rl_mg.processes import importing
 
 
 @cache
+@importing()
 def prepare(device: str) -> None:
     """Import Megatron and the bridge, and supply what this device or environment lacks."""
     on_cpu = device == "cpu"

@@ -9,23 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_mg import files
-from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.schema import Output
 from nemo_rl_mg.errors import DamagedCheckpoint, InputError
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-# What the weights, the optimizer's counts or the position in the data would lose their meaning by.
-FIXED_KEYS = (
-    "model.name",
-    "model.lora",
-    "model.freeze_router",
-    "data.train",
-    "algorithm.name",
-    "train.updates_per_step",
-    "train.seed",
-)
 
 
 @dataclass(frozen=True)
@@ -79,14 +68,3 @@ class Checkpoints:
             for one in saved[output.keep_last :]:
                 if one not in best:
                     files.remove_folder(one.folder)
-
-
-def refuse_changes(before: dict[str, Any], recipe: Recipe, folder: Path) -> None:
-    now = recipe.model_dump()
-    for key in FIXED_KEYS:
-        section, name = key.split(".")
-        if (old := before[section].get(name)) != (new := now[section][name]):
-            raise InputError(
-                f"{key} is {new}, but the run in {folder} has {old}, and can't go on with another. "
-                "Name another output.dir to start a new run."
-            )

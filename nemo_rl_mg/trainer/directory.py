@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from nemo_rl_mg import files
-from nemo_rl_mg.config import Recipe, dump_recipe, load_recipe
+from nemo_rl_mg.config import Recipe, dump_recipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.trainer.checkpoints import Checkpoints, refuse_changes
+from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -51,15 +51,21 @@ class RunDirectory:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         return handler
 
-    def is_finished(self) -> bool:
-        """Also refuses a recipe that can't go on from what is here."""
-        has_model, steps = (self.path / "hf").exists(), self._recipe.train.steps
-        saved = next(self.checkpoints.newest_first(), None)
-        if saved or has_model:
-            before = saved.state["recipe"] if saved else load_recipe(self.path / "recipe.yaml").model_dump()
-            refuse_changes(before, self._recipe, self.path)
-        exported = self.path / "logs/exported-step"
-        done = int(exported.read_text()) if has_model and exported.exists() else 0
+    def is_finished(self, identity: dict[str, Any]) -> bool:
+        """Also refuses a run of another identity, which can't go on from what is here."""
+        steps, saved, note = (
+            self._recipe.train.steps,
+            next(self.checkpoints.newest_first(), None),
+            self.path / "hf.json",
+        )
+        exported = files.read_record(note, FORMAT) if note.exists() and (self.path / "hf").exists() else None
+        for key, old in (saved.state if saved else exported or {"identity": {}})["identity"].items():
+            if identity[key] != old:
+                raise InputError(
+                    f"{key} is not what the run in {self.path} began with: it is {identity[key]}, and was {old}. "
+                    "Name another output.dir to start a new run."
+                )
+        done = int(exported["step"]) if exported else 0
         if max(done, saved.step if saved else 0) > steps:
             raise InputError(
                 f"train.steps is {steps}, but the run in {self.path} is past that. Name another output.dir."
@@ -89,5 +95,5 @@ class RunDirectory:
         (self.path / "rollouts").mkdir(exist_ok=True)
         files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
 
-    def mark_exported(self, step: int) -> None:
-        files.write_text(self.path / "logs/exported-step", str(step))
+    def mark_exported(self, step: int, identity: dict[str, Any]) -> None:
+        files.write_record(self.path / "hf.json", FORMAT, {"step": step, "identity": identity})

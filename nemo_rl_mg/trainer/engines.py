@@ -13,20 +13,24 @@ from nemo_rl_mg.trainer.stopwatch import Stopwatch
 class Engines:
     """Engines get the policy's weights whenever they are about to generate, so they can't be stale by mistake."""
 
-    def __init__(self, policy: Policy, generator: Generator, stopwatch: Stopwatch, poll: Callable[[], None]) -> None:
-        self._policy, self._generator, self._stopwatch, self._poll = policy, generator, stopwatch, poll
+    def __init__(self, policy: Policy, generator: Generator, stopwatch: Stopwatch) -> None:
+        self._policy, self._generator, self._stopwatch = policy, generator, stopwatch
         self._shares = not policy.recipe.generation.dedicated_devices
         self.restarts = 0
 
-    def run[T](self, version: int, work: Coroutine[Any, Any, T]) -> T:
-        """Do work that generates, with the weights of this version. It survives the death of a generator."""
+    def run[T](self, version: int, work: Coroutine[Any, Any, T], interrupt: Callable[[], None] | None) -> T:
+        """Do work that generates, with the weights of this version. It survives the death of a generator.
+
+        `interrupt` is called while it waits, and may raise.
+        """
         result = None
         try:
             while not (result and result.done()):
                 with self.generating(version):
                     result = result or self._generator.submit(work)
                     while not futures.wait([result], 0.2).done and not any(r.failure for r in self._generator.replicas):
-                        self._poll()
+                        if interrupt:
+                            interrupt()
             return result.result()
         finally:
             if result is None:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.compat import bridge, vllm_kernels
@@ -27,6 +28,8 @@ class Inputs:
     chat: Chat
     train: Prompts
     validation: list[Prompt]
+    # What a checkpoint would lose its meaning without. Files count by their contents, so that they may move.
+    identity: dict[str, Any]
 
 
 def read_inputs(recipe: Recipe) -> Inputs:
@@ -36,7 +39,7 @@ def read_inputs(recipe: Recipe) -> Inputs:
             plugins.load(name, f"algorithm.{key}")
     longest, tools = longest_prompt(recipe), getattr(load_environment(recipe), "tools", None)
     datasets = [Dataset(recipe, split) for split in ("train", "validation") if getattr(recipe.data, split)]
-    chat = Chat(hub.fetch(recipe.model.name), recipe.data)
+    chat = Chat(folder := hub.fetch(recipe.model.name), recipe.data)
     train, *held_out = (Prompts(dataset, chat, recipe, longest, tools) for dataset in datasets)
     train.draw(0)
     for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
@@ -55,4 +58,12 @@ def read_inputs(recipe: Recipe) -> Inputs:
     ):
         log.info("Compiling vLLM's CPU kernels, which takes about 5 minutes, once.")
         vllm_kernels.build()
-    return Inputs(chat, train, validation)
+    identity = {
+        "model.name": f"a model with the fingerprint {hub.fingerprint(folder)}",
+        "model.freeze_router": recipe.model.freeze_router,
+        "data.train": f"{len(train.dataset)} rows with the fingerprint {train.dataset.fingerprint()}",
+        "algorithm.name": recipe.algorithm.name,
+        "train.updates_per_step": recipe.train.updates_per_step,
+        "train.seed": recipe.train.seed,
+    }
+    return Inputs(chat, train, validation, identity)

@@ -28,6 +28,7 @@ from nemo_rl_mg.trainer.inputs import Inputs
 from nemo_rl_mg.trainer.saving import Saving
 from nemo_rl_mg.trainer.stopping import Stopping
 from nemo_rl_mg.trainer.stopwatch import Stopwatch
+from nemo_rl_mg.trainer.summaries import prefixed
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Run:
         self.recipe, self._inputs, self._directory = recipe, inputs, directory
         self._terminal, self._stopping, self.timing = terminal, stopping, Stopwatch()
         self.step = 0  # the last that is done
-        self._state: dict[str, Any] = {"position": 0, "validation": {}}  # after that step
+        self._state: dict[str, Any] = {"identity": inputs.identity, "position": 0, "validation": {}}  # after that step
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
@@ -74,48 +75,37 @@ class Run:
         with self._terminal.stage("Exporting the model"):
             self.policy.export(self._directory.path / "hf", replace=True)
             self._saving.finish()
-            self._directory.mark_exported(last)
+            self._directory.mark_exported(last, self._inputs.identity)
 
     def generate(self, step: int) -> Batch:
-        self._samples, self._metrics = self._engines.run(step - 1, self._rollouts.take(step))
+        self._samples, drawn = self._engines.run(step - 1, self._rollouts.take(step), self._stopping.check)
         scored = summaries.usable(self._samples, self.recipe)
-        batch = to_batch(scored, step - 1)
-        self._metrics |= summaries.sample_metrics(self._samples, scored)
-        self._metrics |= {
-            "staleness_mean": batch["lags"].double().mean().item(),
-            "staleness_max": batch["lags"].max().item(),
-        }
-        return batch
+        self._metrics = drawn | summaries.sample_metrics(self._samples, scored)
+        return to_batch(scored, step - 1)
 
     def finish_step(self, step: int, batch: Batch, updates: list[dict[str, float]]) -> None:
-        output, metrics = self.recipe.output, summaries.means(updates) | self._metrics
+        """Validate, record and save. Nothing stops the run between an update and its record."""
+        recipe, output = self.recipe, self.recipe.output
         if output.rollouts != "none":
             rows = summaries.rollout_rows(self._samples, batch, self._inputs.chat, output.rollouts == "all")
             self._directory.add_rollouts(step, rows)
-        if metrics.get("outlier_share", 0) > self.recipe.algorithm.max_outlier_share:
+        metrics = summaries.update_metrics(batch, updates) | self._metrics
+        metrics["generator_restarts"] = self._engines.restarts
+        if metrics["outlier_share"] > recipe.algorithm.max_outlier_share:
             raise RunError(
                 f"At step {step}, the trainer and the generator disagree on {metrics['outlier_share']:.0%} of the "
                 "sequences, which is above algorithm.max_outlier_share."
             )
-        totals = {name: metrics.pop(name) * len(updates) for name in ("computed_tokens", "flops", "scored_samples")}
-        metrics |= totals | {"generator_restarts": self._engines.restarts}
-        metrics = summaries.prefixed(
-            "train", metrics | {"tokens_saved_share": 1 - totals["computed_tokens"] / (len(batch.tokens) - len(batch))}
-        )
-        self._is_between_steps = False  # from here until its metrics are written, a step can't be left
         validation = self._validate(step) if self._validates(step) else {}
         seconds = self.timing.lap()
-        speed = summaries.speed_metrics(batch, totals["flops"], seconds, self.recipe, self._peak_flops)
-        self._record(step, metrics | validation | summaries.prefixed("timing/train", seconds | speed))
-        self.step, self._state = step, {"position": self._rollouts.position, "validation": validation}
-        self._is_between_steps = True
+        seconds |= summaries.speed_metrics(batch, metrics["flops"], seconds, recipe, self._peak_flops)
+        self._record(step, prefixed("train", metrics) | validation | prefixed("timing/train", seconds))
+        self.step, self._state = step, self._state | {"position": self._rollouts.position, "validation": validation}
 
         self._saving.finish(wait=False)
-        if output.save_every and (step % output.save_every == 0 or step == self.recipe.train.steps):
+        if output.save_every and (step % output.save_every == 0 or step == recipe.train.steps):
             self._saving.start(step, self._state)
-        for work, took in (("step", seconds["total_step_time"]), ("save", self._saving.seconds)):
-            if took:
-                self._stopping.note(work, took)
+        self._stopping.note("step", seconds["total_step_time"])
 
     def _start(self, exits: ExitStack) -> None:
         recipe, stage, started = self.recipe, self._terminal.stage, time.monotonic()
@@ -133,7 +123,7 @@ class Run:
         with stage(f"Starting the trainer ({recipe.trainer_ranks} × {recipe.cluster.device}, {recipe.model.dtype})"):
             self.policy = exits.enter_context(Policy(recipe, cluster=cluster))
         self._peak_flops = self.policy.workers.call("peak_flops")[0]
-        self._saving = Saving(recipe, self._directory.checkpoints, {"policy": self.policy})
+        self._saving = Saving(recipe, self._directory.checkpoints, {"policy": self.policy}, self._stopping)
         exits.callback(self._saving.abandon)
         if resumed := self._saving.restore():
             log.info("Going on from %s", resumed.folder)
@@ -142,13 +132,7 @@ class Run:
         self._trackers = exits.enter_context(Trackers(recipe))
         self._episodes = Episodes(recipe, self._inputs.chat, rewards, self._generator, longest_prompt(recipe))
         self._rollouts = Rollouts(recipe, self._episodes, self._inputs.train, self._state["position"])
-        self._is_between_steps = True
-        self._engines: Engines = Engines(
-            self.policy,
-            self._generator,
-            self.timing,
-            lambda: self._stopping.check() if self._is_between_steps else None,
-        )
+        self._engines: Engines = Engines(self.policy, self._generator, self.timing)
         self._stopping.note("set-up", time.monotonic() - started)
 
     def _validates(self, step: int) -> bool:
@@ -163,11 +147,13 @@ class Run:
 
         started = time.monotonic()
         with self.timing("validation"):
-            metrics = summaries.validation_metrics(self._engines.run(step, play()), self.recipe)
+            metrics = summaries.validation_metrics(
+                self._engines.run(step, play(), None if step else self._stopping.check), self.recipe
+            )
         self._stopping.note("validation", time.monotonic() - started)
         if step == 0 and self.recipe.output.best_metric.removeprefix("validation/") not in metrics:
             raise InputError(f"output.best_metric must be one of validation/{{{', '.join(metrics)}}}.")
-        return summaries.prefixed("validation", metrics)
+        return prefixed("validation", metrics)
 
     def _record(self, step: int, metrics: dict[str, float]) -> None:
         self._directory.add_metrics(step, metrics)

@@ -13,17 +13,19 @@ from nemo_rl_mg.errors import DamagedCheckpoint, RunError
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoint, Checkpoints
+from nemo_rl_mg.trainer.stopping import Stopping
 
 
 class Saving:
     """Each of the `trained` models has a folder of its name in a checkpoint."""
 
-    def __init__(self, recipe: Recipe, checkpoints: Checkpoints, trained: dict[str, Policy]) -> None:
-        self._recipe, self._checkpoints, self._trained = recipe, checkpoints, trained
+    def __init__(
+        self, recipe: Recipe, checkpoints: Checkpoints, trained: dict[str, Policy], stopping: Stopping
+    ) -> None:
+        self._recipe, self._checkpoints, self._trained, self._stopping = recipe, checkpoints, trained, stopping
         self._thread, self._abandoned = ThreadPoolExecutor(1), threading.Event()
         self._publishing: Future[None] | None = None
         self.step = 0  # the last that is saved, or being saved
-        self.seconds: float | None = None  # that the last save took
 
     def restore(self) -> Checkpoint | None:
         """The newest that is whole."""
@@ -77,5 +79,5 @@ class Saving:
             while not all((draft / name / manifest.NAME).exists() for name in self._trained):
                 if self._abandoned.wait(0.05):
                     raise InterruptedError
-        self.seconds = time.monotonic() - started
+        self._stopping.note("save", time.monotonic() - started)
         self._checkpoints.prune(self._recipe.output)

@@ -65,6 +65,16 @@ def sample_metrics(samples: list[Sample], scored: list[Sample]) -> dict[str, flo
     }
 
 
+def update_metrics(batch: Batch, updates: list[dict[str, float]]) -> dict[str, float]:
+    totals = {name: sum(update[name] for update in updates) for name in ("computed_tokens", "flops", "scored_samples")}
+    of_batch = {
+        "tokens_saved_share": 1 - totals["computed_tokens"] / (len(batch.tokens) - len(batch)),
+        "staleness_mean": batch["lags"].double().mean().item(),
+        "staleness_max": batch["lags"].max().item(),
+    }
+    return means(updates) | totals | of_batch
+
+
 def speed_metrics(
     batch: Batch, flops: float, seconds: dict[str, float], recipe: Recipe, peak: float | None
 ) -> dict[str, float]:

@@ -27,15 +27,15 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
     with Stopping(recipe, started) as stopping, _logging_to(terminal):
         recipe = resolve(recipe)
         with RunDirectory(recipe) as directory, _logging_to(directory.log_handler()):
-            if directory.is_finished():
-                log.info("%s has finished. Raise train.steps to go on, or name another output.dir.", directory.path)
-                return directory.path
             from nemo_rl_mg.trainer.inputs import read_inputs
             from nemo_rl_mg.trainer.loop import run_steps
             from nemo_rl_mg.trainer.run import Run
 
             with terminal.stage("Reading the model and the data"):
                 inputs = read_inputs(recipe)
+            if directory.is_finished(inputs.identity):
+                log.info("%s has finished. Raise train.steps to go on, or name another output.dir.", directory.path)
+                return directory.path
             for restarts in range(recipe.cluster.max_restarts + 1):
                 try:
                     with Run(recipe, inputs, directory, terminal, stopping) as run:

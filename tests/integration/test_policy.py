@@ -10,7 +10,7 @@ from nemo_rl_mg.algorithms.loss import policy_loss
 from nemo_rl_mg.algorithms.updates import minibatches
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import load_recipe
-from nemo_rl_mg.config.algorithm import RL_PRESETS
+from nemo_rl_mg.config.algorithm import PRESETS
 from tests.support import oracle
 from tests.support.workers import on_ranks, recipe_for
 
@@ -44,7 +44,7 @@ def update_of(batch, recipe):
 )
 def test_every_preset_gives_the_gradient_of_transformers(small_model, layout):
     folder, updates = small_model("llama"), {}
-    for name in RL_PRESETS:
+    for name in PRESETS:
         algorithm = {"name": name, "kl_coef": 0.1, "entropy_coef": 0.05}
         recipe = load_recipe({"model": {"name": "a/b"}, "algorithm": algorithm, "generation": {"max_new_tokens": 64}})
         updates[name] = update_of(rollout_batch(folder, noise=0.2), recipe)

@@ -184,14 +184,14 @@ def test_thirty_random_kills_leave_no_hang_no_orphan_and_no_unreadable_checkpoin
                 if chance.random() < 0.8:  # or else, perhaps while it starts
                     runs.wait_until(
                         lambda: len(runs.steps_of(running.run)) > done + 1 or running.driver.poll() is not None
-                    )  # noqa: B023
+                    )
                 time.sleep(chance.random())
                 if processes := sorted(running.processes(), key=lambda process: process.pid):
                     with suppress(psutil.NoSuchProcess):
                         processes[int(chance.random() * len(processes))].kill()
                         kills += 1
             done = len(runs.steps_of(running.run))
-            runs.wait_until(lambda: len(runs.steps_of(running.run)) > done + 2 or running.driver.poll() is not None)  # noqa: B023
+            runs.wait_until(lambda: len(runs.steps_of(running.run)) > done + 2 or running.driver.poll() is not None)
             running.driver.terminate()
             running.finish(running.driver.wait(200))
         for folder in running.run.glob("checkpoints/step_*"):

@@ -24,6 +24,7 @@ if __name__ == "__main__":
         "cluster": {"nodes": 2},
         "algorithm": {"advantage": "slow.py:centred"},
         "train": {"steps": STEPS},
+        "output": {"save_every": 3},
         "slurm": {"minutes": 3, "options": {"comment": COMMENT}},
     }
     print(runs.command("submit", runs.write_recipe(folder, save_model(folder / "model", "llama"), **sections)).stdout)

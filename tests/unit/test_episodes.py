@@ -38,7 +38,8 @@ class Moody:
     def step(self, reply):
         if self.mood == "hang":
             threading.Event().wait()
-        return {"raise": lambda: 1 / 0, "wrong": dict, "chatty": lambda: Feedback([{"role": "user", "content": "?"}], 1)}.get(self.mood, Feedback)()
+        more = Feedback([{"role": "user", "content": "?"}], 1)
+        return {"raise": lambda: 1 / 0, "wrong": dict, "chatty": lambda: more}.get(self.mood, Feedback)()
 """
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 import time
@@ -8,19 +9,22 @@ import pytest
 from nemo_rl_mg import files
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.errors import InputError, StoppedEarly
+from nemo_rl_mg.models.resolve import resolve
 from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints
 from nemo_rl_mg.trainer.directory import RunDirectory, read_metrics
+from nemo_rl_mg.trainer.inputs import read_inputs
 from nemo_rl_mg.trainer.stopping import Stopping
+from tests.support import runs
 
 
 def recipe_in(folder, *overrides):
     return load_recipe({"model": {"name": "a/b"}, "output": {"dir": str(folder)}}, overrides)
 
 
-def save(folder, step, *overrides, reward=None):
+def save(folder, step, *overrides, reward=None, identity=None):
     recipe, checkpoints = recipe_in(folder, *overrides), Checkpoints(folder)
     with files.new_folder(checkpoints.folder(step)) as draft:
-        state = {"step": step, "validation": {"validation/reward": reward}, "recipe": recipe.model_dump()}
+        state = {"step": step, "validation": {"validation/reward": reward}, "identity": identity}
         files.write_record(draft / "state.json", FORMAT, state)
         (draft / "weights").write_text("whole")
     checkpoints.prune(recipe.output)
@@ -56,12 +60,18 @@ def test_a_writer_that_is_killed_at_any_stage_leaves_a_whole_checkpoint(tmp_path
     assert steps_in(folder) == [2] and stage > 10
 
 
-@pytest.mark.parametrize("change", ["model.name=c/d", "data.train=other.jsonl", "algorithm.name=dapo", "train.seed=1"])
-def test_a_change_that_cannot_be_resumed_is_refused_by_key(tmp_path, change):
-    save(tmp_path, 3)
-    assert not RunDirectory(recipe_in(tmp_path, "optimizer.lr=0.1", "parallel.tensor=2")).is_finished()
-    with pytest.raises(InputError, match=change.partition("=")[0]):
-        RunDirectory(recipe_in(tmp_path, change)).is_finished()
+def test_only_a_change_that_cannot_be_resumed_is_refused_and_by_key(small_model, tmp_path):
+    def identity_with(*overrides):
+        return read_inputs(resolve(load_recipe(recipe, overrides))).identity
+
+    recipe, directory = runs.write_recipe(tmp_path, small_model("llama")), RunDirectory(recipe_in(tmp_path / "run"))
+    save(tmp_path / "run", 3, identity=identity_with())
+    moved = shutil.copytree(small_model("llama"), tmp_path / "moved")
+    assert not directory.is_finished(identity_with("optimizer.lr=0.1", f"model.name={moved}"))
+    files_ = f"model.name={small_model('llama', seed=1)}", f"data.train={tmp_path}/validation.jsonl"
+    for change in (*files_, "algorithm.name=dapo", "train.seed=1"):
+        with pytest.raises(InputError, match=change.partition("=")[0]):
+            directory.is_finished(identity_with(change))
 
 
 def test_a_run_never_starts_over_on_top_of_damaged_checkpoints_or_of_someone_elses_files(tmp_path):

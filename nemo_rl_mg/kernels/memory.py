@@ -1,0 +1,18 @@
+"""Large tensors that are quick to touch for the first time."""
+
+import ctypes
+import mmap
+
+from torch import Tensor
+
+HUGE_PAGE = 2 << 20
+
+
+def new_large(like: Tensor, *shape: int) -> Tensor:
+    """Like `new_empty`. On a CPU, the faults of small pages would cost a tenth of the matrix product that fills it."""
+    tensor = like.new_empty(shape)
+    if tensor.is_cpu and tensor.nbytes > 8 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % HUGE_PAGE
+        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
+    return tensor

@@ -1,0 +1,40 @@
+"""The examples in docs/ run, and each algorithm learns."""
+
+import re
+import subprocess
+
+import pytest
+
+from nemo_rl_mg.config.algorithm import PRESETS
+from tests.support import oracle, runs
+from tests.support.pages import DOCS
+
+pytestmark = pytest.mark.slow
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["data.md", "rewards.md", "algorithms.md"])
+def test_a_pages_first_example_runs(small_model, tmp_path, page):
+    smaller = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@" model.name={small_model("llama")}; }}\n'
+    subprocess.run(["bash", "-e", "-c", smaller + blocks(page, "bash")[0]], cwd=tmp_path, check=True)
+    assert runs.steps_of(next(tmp_path.glob("runs/*")))[0]["train/samples"] == 64
+
+
+def test_a_loop_of_ones_own_runs(small_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = blocks("python.md", "python")[1], {}
+    exec(code.replace('"quickstart"', f'"quickstart", ["model.name={small_model("llama")}"]'), names)
+    gains = names["batch"].sum_by_sequence(names["after"] - names["before"])
+    assert gains[0] > 0 > gains[1]
+    exported = oracle.scores(oracle.load(tmp_path / "exported"), names["batch"]).logprobs
+    assert exported.tolist() == pytest.approx(names["after"].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_each_preset_learns(small_model, tmp_path, name):
+    recipe = runs.write_recipe(tmp_path, small_model("llama"), algorithm={"name": name, "kl_coef": 0.001})
+    steps = runs.train(recipe, "train.steps=12", "train.updates_per_step=2")
+    assert steps[-1]["train/reward"] > steps[0]["train/reward"] + 0.4
