@@ -73,6 +73,7 @@ def setup() -> None:
 
 def main() -> None:
     silence_upstream()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except (InputError, RunError, StoppedEarly, OSError) as error:

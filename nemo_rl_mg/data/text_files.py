@@ -124,7 +124,10 @@ def _csv_rows(path: Path, lines: Iterator[str], is_header: Callable[[list[str]],
     at, delimiter, names = max(headers, key=lambda split: (sum(map(bool, split[2])) > 1, -split[0], len(split[2])))
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}, line {at + 1}: two columns are called {repeated[0]}.")
-    reader = csv.reader(itertools.chain(top[at + 1 :], lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in top[at]
+    reader = csv.reader(
+        itertools.chain(top[at + 1 :], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     number = at + 2
     try:
         for cells in reader:

@@ -65,6 +65,7 @@ SAVED = {
     "excel.csv": "\ufeffsep=;\n" + as_csv(delimiter=";").replace("\r\n", "\n").replace("\n", "\r\n") + ";\r\n\r\n",
     "titled.csv": "Prompt\nMy sums, 2026\n,\n" + as_csv(header=("Question ", " ANSWER")),
     "padded.csv": as_csv([(*pair, "") for pair in PAIRS], ("prompt", "answer", ""), quoting=csv.QUOTE_ALL),
+    "spaced.csv": "prompt, answer\n" + "".join(f"{as_csv([], [p]).strip()}, {as_csv([], [a])}" for p, a in PAIRS),
     "joined.csv": as_csv(PAIRS[:1]) + "\ufeff" + as_csv(PAIRS[1:]),
     "unicode.tsv": as_csv(delimiter="\t").encode("utf-16"),
 }
