@@ -1,7 +1,9 @@
 """Lets vLLM's CUDA wheel run on a CPU."""
 
 import os
+from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +28,20 @@ def install() -> None:
     torch.ops.load_library(str(vllm_kernels.build()))
 
 
-def pack_experts_on_load(model: torch.nn.Module) -> None:
-    """vLLM packs experts for its CPU kernel only after the first load. After another, it would compute garbage."""
+def mend_experts(model: torch.nn.Module) -> None:
+    """vLLM packs experts for its CPU kernel only after the first load, and gives that kernel other ranks' experts."""
     for layer in model.modules():
         if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
             load = partial(_pack, kernel.fused_experts.isa, layer.moe_config.moe_parallel_config.tp_size)
             vars(layer)["_load_model_weight_or_group_weight_scale"] = load
+            kernel.fused_experts.apply = partial(_apply_own, kernel.fused_experts.apply)
+
+
+def _apply_own(apply: Callable[..., None], *, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> None:
+    if options["expert_map"] is not None:
+        places = options["expert_map"][topk_ids.long()]
+        topk_ids, topk_weights = places.clamp(min=0).to(topk_ids.dtype), topk_weights * (places >= 0)
+    apply(topk_ids=topk_ids, topk_weights=topk_weights, **options)
 
 
 def _pack(

@@ -37,7 +37,9 @@ def join_world(address: Address, name: str, rank: int, size: int, device: str) -
 def standalone_group(address: Address, name: str, rank: int, size: int, device: str) -> Any:
     """A group whose members belong to different worlds."""
     kind: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
-    return kind(_store(address, name), rank, size)
+    group = kind(_store(address, name), rank, size)
+    group.broadcast([torch.zeros(1, device=device)]).wait()  # NCCL connects at its first call, which waits for everyone
+    return group
 
 
 @contextmanager

@@ -97,6 +97,8 @@ class WorkerGroup(list[Worker]):
     def kill(self) -> None:
         for worker in self:
             ray.kill(worker.actor)
+        calls = list(self.submit("run", time.sleep, [(START_SECONDS,)] * len(self)))  # they fail once it has gone
+        ray.wait(calls, num_returns=len(calls), timeout=5)
 
     @staticmethod
     def share(value: Any) -> Any:

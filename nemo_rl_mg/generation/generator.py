@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 import secrets
 import threading
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent import futures
@@ -31,7 +33,7 @@ class Generator:
             {(replica, lane): 0 for replica in self.replicas for lane in range(generation.data_parallel)}
         )
         self.version: int | None = None  # of the weights that the engines hold
-        self._is_connected = False
+        self._is_connected, self._resumed = False, math.inf
         self._starting = {call: worker for replica in self.replicas for call, worker in replica.start().items()}
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -56,6 +58,11 @@ class Generator:
     def workers(self) -> WorkerGroup:
         return WorkerGroup(worker for replica in self.replicas for worker in replica.workers)
 
+    @property
+    def running_since(self) -> float:
+        """Infinite while it is paused or broken."""
+        return math.inf if any(replica.failure for replica in self.replicas) else self._resumed
+
     def wait_until_started(self) -> None:
         wait(self._starting)
 
@@ -75,11 +82,13 @@ class Generator:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Requests under way stay where they are."""
+        self._resumed = math.inf
         for replica in self.replicas:
             self.submit(replica.turn.acquire()).result()
         try:
             yield
         finally:
+            self._resumed = time.monotonic()
             for replica in self.replicas:
                 self._loop.call_soon_threadsafe(replica.turn.release)
 
@@ -125,3 +134,5 @@ class Generator:
         with self.paused():
             for replica in self.replicas:
                 replica.call("sleep")
+                if replica.failure:
+                    replica.workers.kill()  # the trainer is about to need the memory of those that are left

@@ -78,7 +78,8 @@ class Rollouts:
 
     async def _result(self, group: _Group) -> list[Sample] | None:
         while self._recipe.train.max_staleness and not (await asyncio.wait([group.task], timeout=0.5))[0]:
-            if self._seconds and time.monotonic() - group.started > PATIENCE * max(self._seconds):
+            since = max(group.started, self._episodes.generator.running_since)
+            if self._seconds and time.monotonic() - since > PATIENCE * max(self._seconds):
                 group.task.cancel()
                 return None
         return await group.task

@@ -1,7 +1,7 @@
 """One rank of a vLLM engine. Each rank is a process of ours, and all run the same scheduler on the same requests."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +53,16 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
             "gpu_memory_utilization": 0.7 if shares else 0.85,
             "moe_backend": "triton",
         }
+    if generation.data_parallel > 1:
+        arguments |= {"async_scheduling": False}  # a step without tokens would leave the other ranks waiting
     arguments |= generation.vllm
     head = {"head_dtype": "float32" if recipe.model.float32_head else "model"}
     return arguments | {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
+
+
+def loadable(names: Iterable[str]) -> set[str]:
+    """Parameters, as all of vLLM's loaders would name them. Latent attention works two out for itself."""
+    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith((".W_UV", ".W_UK_T"))}
 
 
 class VllmEngine:
@@ -65,7 +72,7 @@ class VllmEngine:
         self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)))
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
-            vllm_cpu.pack_experts_on_load(self.model)
+            vllm_cpu.mend_experts(self.model)
         self.config = self._engine.model_config.hf_text_config
 
     def add(self, requests: list[Request]) -> None:
@@ -98,7 +105,7 @@ class VllmEngine:
 
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
-        self._unloaded = {name.replace(".routed_experts.", ".") for name, _ in self.model.named_parameters()}
+        self._unloaded = loadable(name for name, _ in self.model.named_parameters())
         self._has_experts_in_place = begin_reload(self.model)
         states = self._engine.output_processor.request_states.values()
         return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
@@ -107,10 +114,11 @@ class VllmEngine:
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         with set_current_vllm_config(self._engine.vllm_config):
             # Copies, since vLLM holds on to a layer's tensors until it has them all.
-            self._unloaded -= self.model.load_weights(
+            loaded = self.model.load_weights(
                 (name, tensor if self._has_experts_in_place and ".experts." in name else tensor.clone())
                 for name, tensor in weights
             )
+        self._unloaded -= loadable(loaded)
 
     @torch.no_grad()
     def end_load(self) -> None:

@@ -1,6 +1,7 @@
 """This rank's part of a Hugging Face model, as Megatron modules."""
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any
 
 import torch
@@ -94,6 +95,11 @@ class Model:
             | recipe.model.megatron
         )
         for name, value in options.items():
+            kind = type(getattr(config, name, None))
+            if issubclass(kind, Enum) and isinstance(value, str):
+                if value not in kind.__members__:
+                    raise InputError(f"model.megatron.{name} must be {' or '.join(kind.__members__)}, not {value}.")
+                value = kind[value]
             setattr(config, name, value)
         if not uses_transformer_engine(recipe):
             specs.use_portable_layers(config, is_hybrid=bool(pattern))

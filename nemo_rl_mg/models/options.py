@@ -25,13 +25,14 @@ ALWAYS = {
     "perform_initialization": False,
     "make_vocab_size_divisible_by": 8,
     "fp16": False,
+    "gradient_accumulation_fusion": False,  # Megatron's output layer would then need Apex
+    "attention_backend": "auto",  # the bridge asks for flash-attn on some families
 }
 PORTABLE = {
     "transformer_impl": "local",
     "apply_rope_fusion": False,
     "bias_activation_fusion": False,
     "bias_dropout_fusion": False,
-    "gradient_accumulation_fusion": False,
     "masked_softmax_fusion": False,
     "persist_layer_norm": False,
     "moe_grouped_gemm": False,

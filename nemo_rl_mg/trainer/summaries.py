@@ -36,7 +36,7 @@ def usable(samples: list[Sample], recipe: Recipe) -> list[Sample]:
     if failures and (not scored or len(failures) > recipe.scoring.max_failure_share * len(samples)):
         raise RunError(f"{len(failures)} of {len(samples)} samples could not be scored. {failures[0].strip()}")
     if not scored:
-        raise RunError(f"The reward gave None for all {len(samples)} samples.")
+        raise RunError(f"The reward gave None for all {len(samples)} samples." if samples else "No episode ended.")
     if failures:
         first, last = failures[0].partition("Traceback")[0], failures[0].strip().splitlines()[-1]
         log.warning(

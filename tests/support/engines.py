@@ -70,7 +70,7 @@ LOADABLE = {"deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nop
 
 
 def left_unloaded(recipe, weights):
-    """vLLM's own model, never run: the parameters that still hold a NaN after its loader has had these weights."""
+    """vLLM's own model, never run: the parameters that its loader does not name, or leaves a NaN in."""
     worker_for(recipe.but(generation=recipe.generation.but(backend="transformers", vllm={})))
     engine_class(recipe)
     from vllm import EngineArgs
@@ -79,7 +79,7 @@ def left_unloaded(recipe, weights):
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from nemo_rl_mg.generation.vllm_engine import engine_arguments
+    from nemo_rl_mg.generation.vllm_engine import engine_arguments, loadable
 
     config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
@@ -89,5 +89,5 @@ def left_unloaded(recipe, weights):
         model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
-        model.load_weights(weights.items())
-    return [name for name, parameter in model.named_parameters() if parameter.isnan().any()]
+        unnamed = loadable(dict(model.named_parameters())) - loadable(model.load_weights(weights.items()))
+    return [*unnamed, *(name for name, parameter in model.named_parameters() if parameter.isnan().any())]

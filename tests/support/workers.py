@@ -67,7 +67,7 @@ class Rank:
             if torch.is_tensor(tensor)
         }
         for tensor in tensors:
-            tensor.data = getattr(tensor, "main_grad", torch.zeros_like(tensor))
+            tensor.data = getattr(tensor, "main_grad", torch.zeros_like(tensor)).to(tensor.dtype)
         result = {name: tensor.float().clone() for name, tensor in self.worker.model.export_weights()}
         for tensor, data in tensors.items():
             tensor.data = data

@@ -69,7 +69,7 @@ def scene(tmp_path, monkeypatch):
 
         prompts = Prompts(Dataset(recipe, "train"), chat, recipe, 100, getattr(load_environment(recipe), "tools", None))
         with RewardPool(recipe, tmp_path / "log") as rewards:
-            episodes = Episodes(recipe, chat, rewards, SimpleNamespace(place=place), 100)
+            episodes = Episodes(recipe, chat, rewards, SimpleNamespace(place=place, running_since=0), 100)
             yield SimpleNamespace(
                 chat=chat, prompts=prompts, episodes=episodes, rollouts=Rollouts(recipe, episodes, prompts, 0)
             )
