@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, and no others")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if config.getoption("--gpu"):
+        config.option.numprocesses = 0  # each of those tests needs the GPUs to itself
+
+
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if config.getoption("--gpu"):

@@ -16,7 +16,7 @@ from tests.support import runs
 
 with ray_node("127.0.0.1") as head, ray_node("127.0.0.2", head):
     arguments = "train", sys.argv[1], f"cluster.address={head}"
-    refusal = runs.command(*arguments, "cluster.nodes=3", "cluster.devices_per_node=1", "parallel={tensor: 1, expert: 1}", status=2)
+    refusal = runs.command(*arguments, "cluster.nodes=3", "parallel.expert=2", status=2)
     assert "needs 3 nodes" in refusal.stderr, refusal.stderr
     runs.command(*arguments)
 """
