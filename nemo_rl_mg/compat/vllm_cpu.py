@@ -26,6 +26,21 @@ def install() -> None:
     for feature in ("avx512", "avx512_bf16", "amx_tile", "amx_fp16"):
         setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
     torch.ops.load_library(str(vllm_kernels.build()))
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    # Data parallelism needs these two, which only the GPUs' communicator has.
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_uneven, _scatter_uneven_sum
+
+
+def _gather_uneven(self: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+    wholes = [tensor.new_zeros(sum(sizes), *tensor.shape[1:]) for tensor in tensors]
+    for whole, tensor in zip(wholes, tensors, strict=True):
+        whole.split(sizes)[self.rank_in_group].copy_(tensor)
+    return [self.all_reduce(whole) for whole in wholes]
+
+
+def _scatter_uneven_sum(self: Any, tensor: Tensor, dim: int, sizes: list[int]) -> Tensor:
+    return self.all_reduce(tensor).split(sizes)[self.rank_in_group]
 
 
 def mend_experts(model: torch.nn.Module) -> None:
