@@ -1,11 +1,10 @@
-"""The examples in docs/ run, and each algorithm learns."""
+"""Whole runs of the examples in docs/, and of the presets that need more than a loss."""
 
 import re
 import subprocess
 
 import pytest
 
-from nemo_rl_mg.config.algorithm import PRESETS
 from tests.support import oracle, runs
 from tests.support.pages import DOCS
 
@@ -33,8 +32,8 @@ def test_a_loop_of_ones_own_runs(small_model, tmp_path, monkeypatch):
     assert exported.tolist() == pytest.approx(names["after"].tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_each_preset_learns(small_model, tmp_path, name):
+@pytest.mark.parametrize("name", ["dapo", "reinforce_pp"])
+def test_a_preset_that_changes_the_loop_learns(small_model, tmp_path, name):
     recipe = runs.write_recipe(tmp_path, small_model("llama"), algorithm={"name": name, "kl_coef": 0.001})
     steps = runs.train(recipe, "train.steps=12", "train.updates_per_step=2")
     assert steps[-1]["train/reward"] > steps[0]["train/reward"] + 0.4

@@ -12,6 +12,7 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.config.algorithm import PRESETS
 from tests.support import oracle
+from tests.support.engines import generate, sync, worker_for
 from tests.support.workers import on_ranks, recipe_for
 
 
@@ -56,6 +57,37 @@ def test_every_preset_gives_the_gradient_of_transformers(small_model, layout):
         model = oracle.load(folder)
         wanted = oracle.gradients(model, loss(oracle.scores(model, batch), batch)[0] @ batch["loss_weights"])
         oracle.assert_same_tensors(gradients, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_every_preset_learns_to_write_low_ids(small_model, name):
+    recipe = recipe_for(
+        small_model("llama"),
+        "train.tokens_per_microbatch=1000",
+        f"algorithm.name={name}",
+        "optimizer.lr=3e-3",
+        "train.updates_per_step=2",
+    )
+
+    def learn(rank):
+        worker, history = worker_for(recipe), []
+        prompts = [[10 + index // 8] for index in range(32)]
+        for _ in range(8):
+            sync(worker, rank.weights())
+            completions = generate(worker, prompts, length=4)
+            rewards = torch.tensor([(one.ids < 30).sum() / 4 for one in completions])
+            batch = Batch.from_sequences(prompts, [one.ids for one in completions], torch.arange(32) // 8)
+            sampled = torch.cat([torch.from_numpy(one.logprobs) for one in completions])
+            batch = batch.with_token_fields(
+                generator_logprobs=sampled, old_logprobs=rank.logprobs(batch), lags=0 * sampled
+            )
+            for part in minibatches(with_advantages(batch.with_sequence_fields(rewards=rewards), recipe), recipe):
+                rank.update(part, partial(policy_loss, recipe.algorithm))
+            history.append(rewards.mean().item())
+        return history
+
+    history = on_ranks(recipe, learn)
+    assert history[-1] > history[0] + 0.4
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_h_moe"])

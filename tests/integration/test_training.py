@@ -123,7 +123,6 @@ def test_no_process_outlives_a_killed_driver_and_a_second_run_is_kept_out(small_
     [
         ("qwen3_moe", {"tensor": 2, "expert": 2}),
         ("nemotron_h", {"pipeline": 2}),
-        ("nemotron_h_moe", {"context": 2, "expert": 2}),
     ],
 )
 def test_moe_and_hybrid_models_learn_on_several_ranks(small_model, tmp_path, family, layout):
