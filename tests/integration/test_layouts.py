@@ -37,7 +37,12 @@ def test_logprobs_gradients_and_export_match_transformers(small_model, family, l
     assert norm == pytest.approx(torch.cat([g.flatten() for g in wanted_gradients.values()]).norm().item(), rel=1e-4)
 
 
-ONE_GROUP = {"deepseek_v3": {"n_routed_experts": 4, "n_group": 1}}
+# At a gain of 1, those two magnify rounding so much that `transformers` in bfloat16 is outside the tolerance too.
+BFLOAT16_MODELS = {
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1},
+    "nemotron_h_moe": {"gain": 0.05},
+    "qwen3_next": {"gain": 0.05},
+}
 BFLOAT16_LAYOUTS = {"llama": "tensor=2", "qwen3_moe": "data=2 expert=2", "nemotron_h": "context=2"}
 
 
@@ -48,7 +53,7 @@ def test_bfloat16_is_close_to_transformers_in_float32(small_model, family):
     # Every token takes every expert, since rounding would flip close choices, which is another function.
     every_expert = {"num_experts_per_tok": 4} if family in MOE else {}
     folder, batch = (
-        small_model(family, dtype=torch.bfloat16, **every_expert | ONE_GROUP.get(family, {})),
+        small_model(family, dtype=torch.bfloat16, **every_expert | BFLOAT16_MODELS.get(family, {})),
         oracle.random_batch(),
     )
     recipe = recipe_for(folder, BFLOAT16_LAYOUTS.get(family, "pipeline=2"), "model.dtype=bfloat16")

@@ -12,6 +12,8 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 
+OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
+
 COMMON = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -100,8 +102,11 @@ def save_tokenizer(folder, template=TEMPLATE, adds_bos=False):
     )
 
 
-def save_model(folder, name, seed=0, dtype=torch.float32, **changes):
-    """Every tensor is random, since ones and zeros would hide a weight that was never loaded."""
+def save_model(folder, name, seed=0, dtype=torch.float32, gain=1.0, **changes):
+    """Every tensor is random, since ones and zeros would hide a weight that was never loaded.
+
+    `gain` scales what each layer adds to the residual stream.
+    """
     model_type, options = MODELS[name]
     options = {
         key: list(value) if type(value) is tuple else value
@@ -113,7 +118,7 @@ def save_model(folder, name, seed=0, dtype=torch.float32, **changes):
     for key, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim > 1:
-            tensor.copy_(noise * tensor.shape[-1] ** -0.5)
+            tensor.copy_(noise * tensor.shape[-1] ** -0.5 * (gain if key.endswith(OUTPUTS) else 1))
         else:
             tensor.copy_(noise * 0.2 + ("norm" in key and bool(tensor.any())))
     model.to(dtype).save_pretrained(folder)

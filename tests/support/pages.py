@@ -18,7 +18,9 @@ tensor, match plain `transformers` in float32 to a relative 1e-4. Its weights co
 
 In bfloat16, each family is held to the same float32 model in one parallel layout: {BFLOAT16_LOGPROBS} in the
 mean error of the log-probs, and a relative {BFLOAT16_GRADIENTS} in each gradient. There every token takes every
-expert, since rounding would flip close choices. The weights come back bit for bit.
+expert, since rounding would flip close choices. The random Qwen3-Next and Nemotron-H MoE have smaller output
+projections there, since otherwise `transformers` in bfloat16 misses that tolerance too. The weights come back bit
+for bit.
 """
 
 
