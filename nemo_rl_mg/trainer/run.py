@@ -108,7 +108,7 @@ class Run:
         self._stopping.note("step", seconds["total_step_time"])
 
     def _start(self, exits: ExitStack) -> None:
-        recipe, stage, started = self.recipe, self._terminal.stage, time.monotonic()
+        recipe, stage = self.recipe, self._terminal.stage
         rewards = exits.enter_context(RewardPool(recipe, self._directory.path / "logs/rewards.log"))
         self._stopping.check()
         with stage("Starting Ray"):
@@ -121,6 +121,7 @@ class Run:
             if not recipe.generation.dedicated_devices:
                 self._generator.sleep()
         with stage(f"Starting the trainer ({recipe.trainer_ranks} × {recipe.cluster.device}, {recipe.model.dtype})"):
+            started = time.monotonic()
             self.policy = exits.enter_context(Policy(recipe, cluster=cluster))
         self._peak_flops = self.policy.workers.call("peak_flops")[0]
         self._saving = Saving(recipe, self._directory.checkpoints, {"policy": self.policy}, self._stopping)
@@ -133,7 +134,7 @@ class Run:
         self._episodes = Episodes(recipe, self._inputs.chat, rewards, self._generator, longest_prompt(recipe))
         self._rollouts = Rollouts(recipe, self._episodes, self._inputs.train, self._state["position"])
         self._engines: Engines = Engines(self.policy, self._generator, self.timing)
-        self._stopping.note("set-up", time.monotonic() - started)
+        self._stopping.note("loading", time.monotonic() - started)
 
     def _validates(self, step: int) -> bool:
         is_due = step % self.recipe.validation.every == 0 or step == self.recipe.train.steps

@@ -46,9 +46,7 @@ class Stopping:
 
     def check(self, *work_ahead: str) -> None:
         """Raises StoppedEarly after a signal, or if there is no time for this work and then a save."""
-        save = self._longest.get(
-            "save", self._longest.get("set-up", 0)
-        )  # reading a model is a first guess at writing it
+        save = self._longest.get("save", self._longest.get("loading", 0))  # which is a first guess at it
         needed = SAFETY * (save + sum(self._longest.get(work, 0) for work in work_ahead)) + EXIT_SECONDS
         if self._signal or time.time() + needed > self._deadline:
             raise StoppedEarly(f"Stopped by {self._signal or 'the time limit'}")
