@@ -25,20 +25,21 @@ def serve(source: str, overrides: list[str]) -> None:
         recipe.output.dir, "logs", f"job-{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
     )
     notes.mkdir(parents=True, exist_ok=True)
-    number, own_address = os.environ["SLURM_NODEID"], socket.gethostbyname(socket.gethostname())
-    if number != "0":
-        _wait_until(lambda: (notes / "head").exists() or (notes / "done").exists(), "The first node")
-        if not (notes / "done").exists():
+    number, own_address = int(os.environ["SLURM_NODEID"]), socket.gethostbyname(socket.gethostname())
+    if own_address.startswith("127."):  # nodes that share one machine
+        own_address = f"127.0.0.{number + 1}"
+    try:
+        if number:
+            _wait_until((notes / "head").exists, notes)
             with ray_node(own_address, (notes / "head").read_text()):
                 (notes / f"joined-{number}").touch()
                 while not (notes / "done").exists():
                     time.sleep(1)
-        return
-    try:
-        with ray_node(own_address) as head:
-            files.write_text(notes / "head", head)
-            _wait_until(lambda: len(list(notes.glob("joined-*"))) >= recipe.cluster.nodes - 1, "Another node")
-            train(source, [*overrides, f"cluster.address={head}"])
+        else:
+            with ray_node(own_address) as head:
+                files.write_text(notes / "head", head)
+                _wait_until(lambda: len(list(notes.glob("joined-*"))) >= recipe.cluster.nodes - 1, notes)
+                train(source, [*overrides, f"cluster.address={head}"])
     finally:
         (notes / "done").touch()
 
@@ -59,9 +60,11 @@ def ray_node(own_address: str, head: str | None = None) -> Iterator[str]:
         yield head or (scratch / "ray_current_cluster").read_text().strip()
 
 
-def _wait_until(condition: Callable[[], bool], who: str) -> None:
+def _wait_until(condition: Callable[[], bool], notes: Path) -> None:
     deadline = time.monotonic() + JOIN_SECONDS
     while not condition():
+        if (notes / "done").exists():
+            raise RunError("Another node could not start Ray.")
         if time.monotonic() > deadline:
-            raise RunError(f"{who} did not start Ray within {JOIN_SECONDS} s. Do all nodes see output.dir?")
+            raise RunError(f"Another node did not start Ray within {JOIN_SECONDS} s. Do all nodes see output.dir?")
         time.sleep(0.2)
