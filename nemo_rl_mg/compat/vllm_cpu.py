@@ -43,7 +43,7 @@ def _scatter_uneven_sum(self: Any, tensor: Tensor, dim: int, sizes: list[int]) -
     return self.all_reduce(tensor).split(sizes)[self.rank_in_group]
 
 
-def mend_experts(model: torch.nn.Module) -> None:
+def mend_experts(model: Any) -> None:
     """vLLM packs experts for its CPU kernel only after the first load, and gives that kernel other ranks' experts."""
     for layer in model.modules():
         if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):

@@ -157,11 +157,11 @@ class Receiver:
 def one_thread() -> Iterator[None]:
     """For copies beside a broadcast. More threads would wait for each other on cores that it is using."""
     threads = torch.get_num_threads()
-    torch._C.set_num_threads(1)  # type: ignore[attr-defined]  # vLLM disables the public name
+    torch._C.set_num_threads(1)  # vLLM disables the public name
     try:
         yield
     finally:
-        torch._C.set_num_threads(threads)  # type: ignore[attr-defined]
+        torch._C.set_num_threads(threads)
 
 
 def _view(data: Tensor, entry: Entry) -> Tensor:

@@ -39,7 +39,7 @@ class Experts:
         stages: list[Any] = [None] * self._stages.size()
         kinds = {names: (len(weights), weights[0].shape, weights[0].dtype) for names, weights in self._local.items()}
         dist.all_gather_object(stages, kinds, self._stages)
-        self._everywhere = [
+        self._everywhere: list[Any] = [
             (stage, names, *kind) for stage, kinds in enumerate(stages) for names, kind in kinds.items()
         ]
 

@@ -84,7 +84,9 @@ def _wandb(recipe: Recipe) -> Tracker:
     kept = folder / "wandb-id"  # so that a resumed run goes on in the same place
     options: dict[str, Any] = {"name": folder.name, "dir": folder, "config": recipe.model_dump(), "resume": "allow"}
     options |= {"id": kept.read_text()} if kept.exists() else {}
-    run = wandb.init(**options | {"settings": {"silent": True, "console": "off"}} | (recipe.tracking.wandb or {}))
+    options["settings"] = {"silent": True, "console": "off"}
+    options |= recipe.tracking.wandb or {}
+    run = wandb.init(**options)
     try:
         kept.write_text(run.id)
         run.define_metric("*", step_metric="step")
