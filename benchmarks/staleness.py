@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nemo_rl_mg import Feedback
 
-STEPS = 24
+STEPS = 16
 
 
 class Slow:

@@ -92,12 +92,12 @@ def _inherit(values: Values, folder: Path, inheritors: tuple[Path, ...]) -> Valu
     return _merge(merged, _anchor_paths(values, folder))
 
 
-def _merge(base: Values, changes: Values) -> Values:
+def _merge(base: Values, changes: Values, is_top: bool = True) -> Values:
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
-            merged[key] = _merge(base[key], value)
-        elif value is not None or key not in Recipe.model_fields or key in keys():  # a bare `section:` sets nothing
+            merged[key] = _merge(base[key], value, is_top=False)
+        elif not (value is None and is_top and key in Recipe.model_fields.keys() - keys()):  # a bare `section:`
             merged[key] = value
     return merged
 

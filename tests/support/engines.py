@@ -65,8 +65,16 @@ def generate(worker, prompts, length=12, **sampling):
     )
 
 
-# vLLM's CPU attention takes only DeepSeek's own sizes.
-LOADABLE = {"deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}}
+# As in DeepSeek's own config: vLLM reads that key, and its CPU attention takes only those sizes.
+LOADABLE = {
+    "deepseek_v3": {
+        "topk_method": "noaux_tc",
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+    }
+}
 
 
 def left_unloaded(recipe, weights):
@@ -76,6 +84,7 @@ def left_unloaded(recipe, weights):
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+    from vllm.model_executor.layers.fused_moe import config as experts
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
     from vllm.model_executor.model_loader.utils import initialize_model
 
@@ -86,7 +95,9 @@ def left_unloaded(recipe, weights):
     with set_current_vllm_config(config), patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel):
         init_distributed_environment(1, 0, local_rank=0, backend="gloo")
         ensure_model_parallel_initialized(1, 1)
-        model = initialize_model(config)
+        with patch.object(experts, "current_platform", wraps=experts.current_platform) as platform:
+            platform.is_xpu.return_value = True  # or it refuses to build experts that have no gate
+            model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
         unnamed = loadable(dict(model.named_parameters())) - loadable(model.load_weights(weights.items()))

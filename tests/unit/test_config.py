@@ -91,6 +91,11 @@ def test_top_k_has_three_ways_to_be_off(top_k):
     assert load_recipe(BASE, [f"generation.top_k={top_k}"]).generation.top_k is None
 
 
+def test_null_clears_a_key_even_if_a_section_has_its_name():
+    assert load_recipe("quickstart", ["data.validation=null"]).data.validation is None
+    assert load_recipe("quickstart", ["validation=null"]).validation.every == 4
+
+
 def test_a_preset_gives_defaults_that_a_key_overrides():
     algorithm = load_recipe(BASE, ["algorithm.name=dapo", "algorithm.clip_high=0.3"]).algorithm
     assert (algorithm.dynamic_sampling, algorithm.clip_high) == (True, 0.3)
