@@ -35,5 +35,6 @@ def test_a_loop_of_ones_own_runs(small_model, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["dapo", "reinforce_pp"])
 def test_a_preset_that_changes_the_loop_learns(small_model, tmp_path, name):
     recipe = runs.write_recipe(tmp_path, small_model("llama"), algorithm={"name": name, "kl_coef": 0.001})
-    steps = runs.train(recipe, "train.steps=12", "train.updates_per_step=2")
+    # The task rewards long responses, which the usual penalty would outweigh.
+    steps = runs.train(recipe, "train.steps=12", "train.updates_per_step=2", "algorithm.overlong_penalty=0.05")
     assert steps[-1]["train/reward"] > steps[0]["train/reward"] + 0.4
