@@ -27,8 +27,10 @@ SECTIONS = {
 GATE = """
 import os, time
 def gated(batch):
-    while os.path.exists(f"{os.path.dirname(__file__)}/hold-{int(batch.groups[0]) // 4 + 1}"):
-        time.sleep(0.05)
+    hold = f"{os.path.dirname(__file__)}/hold-{int(batch.groups[0]) // 4 + 1}"
+    while os.path.exists(hold):
+        print("Held", flush=True)
+        time.sleep(0.2)
     return batch["rewards"] - batch["rewards"].mean()
 """
 
@@ -75,10 +77,7 @@ def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(smal
         file.write(b"rot")
 
     with runs.Running(recipe, ("output.save_every=100",)) as running:  # from step 2, the end of an epoch
-        runs.wait_until(lambda: "Going on from" in running.output)
-        runs.wait_until(
-            lambda: (running.run / "logs/repeated-metrics.jsonl").exists() and len(runs.steps_of(running.run)) == 3
-        )
+        runs.wait_until(lambda: "Held" in running.output)
         os.killpg(running.driver.pid, signal.SIGINT)  # as Ctrl-C does
         (tmp_path / "hold-4").unlink()
         running.finish(75)
@@ -87,8 +86,7 @@ def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(smal
 
     (tmp_path / "hold-5").touch()
     with runs.Running(recipe) as running:
-        running.wait_for_step(4)
-        time.sleep(2)
+        runs.wait_until(lambda: "Held" in running.output)
         running.worker("generator-0").kill()
         (tmp_path / "hold-5").unlink()
         running.finish()
