@@ -17,6 +17,8 @@ from pathlib import Path
 import psutil
 import yaml
 
+from nemo_rl_mg.processes import reuse_freed_memory
+
 MODEL, PROMPTS, SAMPLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 8
 # A row's name, its prompts' tokens, its new tokens, and TRL's sequences in a micro-batch.
 ROWS = {
@@ -49,6 +51,7 @@ def prepare(folder, questions, tokens):
             for at in range(PROMPTS)
         ]
     tokenizer.add_special_tokens({"eos_token": "<never>"})  # it has no row in the model
+    (folder / "model/special_tokens_map.json").unlink()
     tokenizer.save_pretrained(folder / "model")
     for name in ("config.json", "generation_config.json"):
         ids = {"eos_token_id": tokenizer.eos_token_id}
@@ -57,6 +60,9 @@ def prepare(folder, questions, tokens):
 
 
 def run_trl(folder, new_tokens, microbatch, steps):
+    # The allocator's settings that our workers have.
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
+    reuse_freed_memory()
     import datasets
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -67,6 +73,9 @@ def run_trl(folder, new_tokens, microbatch, steps):
 
         def on_step_end(self, *_, **__):
             seconds.append(time.perf_counter() - self.start)
+
+        def on_log(self, *_, logs, **__):
+            assert logs.get("completions/min_length", new_tokens) == new_tokens
 
     seconds, rows = [], [json.loads(line) for line in (folder / "prompts.jsonl").read_text().splitlines()]
     config = GRPOConfig(
@@ -83,6 +92,7 @@ def run_trl(folder, new_tokens, microbatch, steps):
         max_steps=steps,
         learning_rate=1e-6,
         save_strategy="no",
+        logging_steps=1,
         report_to="none",
     )
     GRPOTrainer(
@@ -93,7 +103,7 @@ def run_trl(folder, new_tokens, microbatch, steps):
 
 def peak_bytes(*arguments):
     """Of the command and all that it starts. A page that several share counts once."""
-    environment = os.environ | {"THP_MEM_ALLOC_ENABLE": "1", "HF_HUB_OFFLINE": "1"}  # our workers set the first too
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryFile("w+") as log:
         process, peak = (
             psutil.Popen([sys.executable, "-m", *map(str, arguments)], stdout=log, stderr=log, env=environment),
@@ -104,7 +114,7 @@ def peak_bytes(*arguments):
                 peak = max(
                     peak, sum(one.memory_full_info().pss for one in (process, *process.children(recursive=True)))
                 )
-            time.sleep(1)
+            time.sleep(2)
         log.seek(0)
         assert process.returncode == 0, log.read()[-3000:]
     return peak
@@ -139,12 +149,8 @@ def compare(row, questions, steps, microbatch):
         rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
         ours = min(rows, key=lambda row: row["timing/train/total_step_time"])
         assert ours["train/scored_samples"] == PROMPTS * SAMPLES and ours["train/response_length"] == new_tokens
-        print(
-            {key: round(value, 2) for key, value in ours.items() if key.startswith("timing")},
-            our_peak / 2**30,
-            rate / 1e9,
-            file=sys.stderr,
-        )
+        phases = {key.rpartition("/")[2]: round(value, 1) for key, value in ours.items() if key.startswith("timing")}
+        print(f"Ours: {phases}, {our_peak / 2**30:.1f} GiB. The matrix rate: {rate / 1e9:.0f} GFLOPS", file=sys.stderr)
         if microbatch == 0:
             return
         their_peak = peak_bytes(
@@ -162,7 +168,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=list(ROWS))
-    parser.add_argument("--steps", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--steps", type=int, default=3, help="the fastest counts")
     parser.add_argument("--microbatch", type=int, help="TRL's, in sequences; 0 leaves TRL out")
     parser.add_argument("--as-trl", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

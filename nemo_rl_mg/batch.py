@@ -1,7 +1,8 @@
 """The one batch type, from the generator to the loss."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -58,10 +59,20 @@ class Batch:
         return self.lengths.cumsum(0) - self.lengths
 
     @cached_property
+    def response_starts(self) -> Tensor:
+        """[S]: the index of each sequence's first value in a per-token field."""
+        return self.response_lengths.cumsum(0) - self.response_lengths
+
+    @cached_property
     def response_lengths(self) -> Tensor:
         """[S]"""
-        so_far = self.is_response.cumsum(0)[self.lengths.cumsum(0) - 1]
+        so_far = self.is_response.cumsum(0, dtype=torch.int32)[self.lengths.cumsum(0) - 1].long()
         return so_far.diff(prepend=so_far.new_zeros(1))
+
+    @cached_property
+    def response_tokens(self) -> int:
+        """R"""
+        return int(self.response_lengths.sum())
 
     @cached_property
     def sequence_of_token(self) -> Tensor:
@@ -69,10 +80,10 @@ class Batch:
         return torch.repeat_interleave(self.response_lengths)
 
     def with_token_fields(self, **fields: Tensor) -> Self:
-        return replace(self, per_token=self.per_token | _sized(fields, len(self.sequence_of_token), "response tokens"))
+        return self._with(per_token=self.per_token | _sized(fields, self.response_tokens, "response tokens"))
 
     def with_sequence_fields(self, **fields: Tensor) -> Self:
-        return replace(self, per_sequence=self.per_sequence | _sized(fields, len(self), "sequences"))
+        return self._with(per_sequence=self.per_sequence | _sized(fields, len(self), "sequences"))
 
     def spread(self, values: Tensor) -> Tensor:
         """[S] -> [R]: each sequence's value on each of its response tokens."""
@@ -92,15 +103,18 @@ class Batch:
 
     def select(self, sequences: Tensor) -> Self:
         """The batch of these sequences, given by index or by mask."""
-        tokens, responses = ragged_index(self.lengths, sequences), ragged_index(self.response_lengths, sequences)
+        if sequences.dtype == torch.bool and sequences.all():
+            return self
+        tokens = _row_taker(self.starts[sequences], self.lengths[sequences])
+        responses = _row_taker(self.response_starts[sequences], self.response_lengths[sequences])
         return type(self)(
-            self.tokens[tokens],
-            self.is_response[tokens],
+            tokens(self.tokens),
+            tokens(self.is_response),
             self.lengths[sequences],
             self.groups[sequences],
-            {name: values[responses] for name, values in self.per_token.items()},
+            {name: responses(values) for name, values in self.per_token.items()},
             {name: values[sequences] for name, values in self.per_sequence.items()},
-            None if self.routes is None else self.routes[tokens],
+            None if self.routes is None else tokens(self.routes),
         )
 
     def split_groups(self, count: int) -> list[Self]:
@@ -118,16 +132,21 @@ class Batch:
             {name: values.to(device) for name, values in self.per_token.items()},
             {name: values.to(device) for name, values in self.per_sequence.items()},
         )
-        # Its size depends on the data, so working it out on a GPU would stall the device.
-        vars(moved)["sequence_of_token"] = self.sequence_of_token.to(device)
+        # Working these out on a GPU would stall the device.
+        vars(moved).update(sequence_of_token=self.sequence_of_token.to(device), response_tokens=self.response_tokens)
         return moved
 
+    def _with(self, **fields: dict[str, Tensor]) -> Self:
+        """Keeps what has been worked out about the sequences."""
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
 
-def ragged_index(lengths: Tensor, chosen: Tensor) -> Tensor:
-    """Where the elements of the chosen rows lie, in a flat tensor whose rows have these lengths."""
-    starts, sizes = (lengths.cumsum(0) - lengths)[chosen], lengths[chosen]
-    shifts = torch.repeat_interleave(starts - (sizes.cumsum(0) - sizes), sizes)
-    return shifts + torch.arange(len(shifts), device=lengths.device)
+
+def _row_taker(starts: Tensor, sizes: Tensor) -> Callable[[Tensor], Tensor]:
+    """By slices: an index for each token would take more time and memory than the tokens do."""
+    rows = [slice(*span) for span in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)] or [slice(0)]
+    return lambda values: torch.cat([values[row] for row in rows])
 
 
 def ragged_offsets(lengths: Tensor) -> Tensor:

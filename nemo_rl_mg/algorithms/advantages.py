@@ -15,15 +15,15 @@ EPSILON = 1e-6
 def with_advantages(batch: Batch, recipe: Recipe) -> Batch:
     algorithm = recipe.algorithm
     rewards = batch["rewards"].double() - overlong_penalties(batch, recipe)
-    costs = torch.zeros(len(batch.sequence_of_token), dtype=torch.float64)
+    costs, totals = torch.zeros(()), rewards
     if algorithm.kl_in_reward:
-        costs += algorithm.kl_coef * estimate_kl(batch["old_unfiltered"], batch["reference_logprobs"], algorithm)
-    totals = rewards - batch.sum_by_sequence(costs)
+        costs = algorithm.kl_coef * estimate_kl(batch["old_unfiltered"], batch["reference_logprobs"], algorithm)
+        totals = rewards - batch.sum_by_sequence(costs.double())
 
     if algorithm.advantage == "group":
         mean, std = group_baselines(totals, batch.groups, algorithm.leave_one_out)
         scale = (std + EPSILON).where(std > 0, 1) if algorithm.divide_by_std else 1
-        advantages = batch.spread((totals - mean) / scale)
+        advantages = batch.spread(((totals - mean) / scale).float())
     elif algorithm.advantage == "return":
         advantages = whiten(discounted_sums(at_last_token(rewards, batch) - costs, batch, algorithm.discount))
     else:
@@ -59,7 +59,7 @@ def group_baselines(rewards: Tensor, groups: Tensor, leave_one_out: bool) -> tup
 def at_last_token(values: Tensor, batch: Batch) -> Tensor:
     """[S] -> [R], with zeros on the other tokens."""
     ends = batch.response_lengths.cumsum(0) - 1
-    return values.new_zeros(len(batch.sequence_of_token)).index_add_(0, ends, values * (batch.response_lengths > 0))
+    return values.new_zeros(batch.response_tokens).index_add_(0, ends, values * (batch.response_lengths > 0))
 
 
 def discounted_sums(values: Tensor, batch: Batch, discount: float) -> Tensor:
@@ -81,6 +81,6 @@ def _from_user(reference: str, batch: Batch) -> Tensor:
     if values.shape not in (batch.lengths.shape, batch.sequence_of_token.shape) or not values.isfinite().all():
         raise InputError(
             f"algorithm.advantage must give a finite value for each of the {len(batch)} sequences or the "
-            f"{len(batch.sequence_of_token)} response tokens. It gave {values}."
+            f"{batch.response_tokens} response tokens. It gave {values}."
         )
     return values if values.shape == batch.sequence_of_token.shape else batch.spread(values)

@@ -58,6 +58,16 @@ def _gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, asy
     return None
 
 
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Even in a group of one, gloo copies a buffer out and back."""
+
+    def call(output: Tensor, tensor: Tensor, group: Any, **options: Any) -> Any:
+        is_done = group.size() == 1 and output.data_ptr() == tensor.data_ptr()
+        return None if is_done else collective(output, tensor, group=group, **options)
+
+    return call
+
+
 def _norm(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool) -> tuple[Tensor, None]:
     """In pieces, since `torch.norm` of a long float32 tensor loses three digits on a CPU."""
     pieces = (piece for tensor in lists[0] for piece in tensor.flatten().split(1 << 18))
@@ -67,6 +77,7 @@ def _norm(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], per_tens
 @cache
 def install() -> None:
     """For good, in this thread. Call it after importing Megatron."""
+    from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
     from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import random
@@ -94,5 +105,7 @@ def install() -> None:
     needs_an_index = patch.object(torch.cuda, "current_device", lambda: 0)
     RotaryEmbedding._get_cached_emb = needs_an_index(RotaryEmbedding._get_cached_emb)
     vars(torch.distributed)["all_gather"] = _gather_uneven
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
     clip_grads.l2_norm_impl = _norm
     _CudaMeansCpu().__enter__()

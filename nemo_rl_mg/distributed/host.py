@@ -16,7 +16,7 @@ import ray
 from ray.experimental import internal_kv
 
 from nemo_rl_mg.compat.ray_loopback import REAL_HOME
-from nemo_rl_mg.processes import die_with_parent
+from nemo_rl_mg.processes import die_with_parent, reuse_freed_memory
 
 
 def read_pulse(actor: Any) -> bytes | None:
@@ -34,6 +34,7 @@ class Host:
     def __init__(self, environment: dict[str, str], log: Path, key: bytes, threads: int) -> None:
         """Runs before anything imports torch, which reads some of the environment only once."""
         die_with_parent()
+        reuse_freed_memory()
         os.environ.update(environment, OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
         if home := os.environ.get(REAL_HOME):
             os.environ["HOME"] = home

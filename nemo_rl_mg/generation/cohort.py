@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from nemo_rl_mg.generation.linear import linear
 from nemo_rl_mg.generation.prompt_cache import PromptCache
 from nemo_rl_mg.generation.protocol import Completion, Request
 from nemo_rl_mg.generation.sampling import sample
@@ -57,9 +57,8 @@ class Cohort:
 
     def step(self) -> list[Completion]:
         head, device = self._model.get_output_embeddings().weight, self._model.device
-        logits = (
-            F.linear(self._hidden.float(), head.float()) if self._float32_head else F.linear(self._hidden, head).float()
-        )
+        dtype = torch.float32 if self._float32_head else head.dtype
+        logits = linear(self._hidden.to(dtype), head.to(dtype)).float()
         uniforms = torch.tensor([row.random.random() for row in self.rows], dtype=torch.float64, device=device)
         ids, logprobs, kept = sample(logits, self.rows[0].request.sampling, uniforms, self._records)
         ended, going = [], []

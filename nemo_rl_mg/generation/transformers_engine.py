@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.generation import linear
 from nemo_rl_mg.generation.cohort import Cohort, Row
 from nemo_rl_mg.generation.prompt_cache import ATTENTION
 from nemo_rl_mg.generation.protocol import Completion, Request
@@ -25,6 +26,7 @@ class TransformersEngine:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
         self._model = model.to(recipe.cluster.device).requires_grad_(False)
         lift_time_step_clamp(self._model)
+        linear.use_for_decoding(self._model)
         self.config = self._model.config
         self._options = stop_ids, bool(recipe.generation.replay_kept_set), recipe.model.float32_head
         self._waiting: list[Row] = []

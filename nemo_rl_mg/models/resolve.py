@@ -51,7 +51,7 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
         model=_fill(recipe.model, dtype="bfloat16" if on_gpu else "float32"),
         generation=_fill(recipe.generation, backend="vllm" if on_gpu else "transformers"),
         train=_fill(
-            recipe.train, tokens_per_microbatch=(8192 if on_gpu else 2048) * recipe.parallel.context, packing=is_tested
+            recipe.train, tokens_per_microbatch=(8192 if on_gpu else 1024) * recipe.parallel.context, packing=is_tested
         ),
     )
     generation, top_k = recipe.generation, recipe.generation.top_k

@@ -82,7 +82,7 @@ def _score(
 
     def whole(values: Tensor) -> Tensor:
         """Each rank then computes the same loss, and its gradient flows back to that rank's own tokens."""
-        spread = values.new_zeros(len(microbatch.batch.sequence_of_token), *values.shape[1:])
+        spread = values.new_zeros(microbatch.batch.response_tokens, *values.shape[1:])
         spread = spread.index_put((microbatch.slots,), values)
         return reduce_from_tensor_model_parallel_region(spread, parallel_state.get_context_parallel_group())
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_mg import files
-from nemo_rl_mg.batch import Batch, ragged_index
+from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import RecipeSource, load_recipe
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import wait
@@ -60,11 +60,14 @@ class Policy:
         if reference and not self.recipe.algorithm.kl_coef:
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
         plan, results = self._dispatch("logprobs", batch, reference, unfiltered)
-        logprobs = torch.empty(len(batch.sequence_of_token))
+        rows: dict[int, Tensor] = {}
         for (shard, answers), values in zip(self._shards, results, strict=True):
             if answers:
-                logprobs[ragged_index(batch.response_lengths, torch.cat(plan[shard]))] = values
-        return logprobs
+                sequences = torch.cat(plan[shard])
+                rows.update(
+                    zip(sequences.tolist(), values.split(batch.response_lengths[sequences].tolist()), strict=False)
+                )
+        return torch.cat([torch.empty(0), *(rows[sequence] for sequence in range(len(batch)))])
 
     def update(self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False) -> dict[str, float]:
         """One optimizer step on the mean of `loss(scores, microbatch)`, which gives a value for each response token.
@@ -73,7 +76,7 @@ class Policy:
         the rest. If the batch has the per-token field `loss_weights`, the weighted sum takes the place of the mean.
         `unfiltered` and `entropy` add those fields to the scores.
         """
-        tokens = len(batch.sequence_of_token)
+        tokens = batch.response_tokens
         if "loss_weights" not in batch:
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
         _, results = self._dispatch("update", batch, loss, {"unfiltered": unfiltered, "entropy": entropy})

@@ -41,6 +41,6 @@ class Work:
 
     def count(self, microbatches: list[Microbatch]) -> dict[str, float]:
         computed, attended = (sum(one.work[name] for one in microbatches) for name in ("computed", "attended"))
-        scored = sum(len(one.batch.sequence_of_token) for one in microbatches)
+        scored = sum(one.batch.response_tokens for one in microbatches)
         products = computed * self._per_token + attended * self._per_pair + scored * self._per_score
         return {"computed_tokens": computed, "flops": 6 * products}

@@ -33,15 +33,18 @@ class Attention(nn.Module):
             bounds = [0, *itertools.accumulate(keys)]
             order = torch.cat([context_indices(bounds, size, other) for other in range(size)]).argsort().to(key.device)
             key, value = (gather_from_sequence_parallel_region(x, group=self.group)[order] for x in (key, value))
+        # Neighbours of one size, such as a group's truncated samples, go in one call.
+        runs = [(len([*run]), q // size, k) for (q, k), run in itertools.groupby(zip(queries, keys, strict=True))]
+        parts = [x.split([run[0] * run[side] for run in runs]) for x, side in ((query, 1), (key, 2), (value, 2))]
         outputs = []
-        for q, k, v in zip(query.split([n // size for n in queries]), key.split(keys), value.split(keys), strict=True):
+        for (count, asking, seen), *tensors in zip(runs, *parts, strict=True):
             visible = None
-            if len(q) < len(k):
-                positions = context_indices([0, len(k)], size, rank)[-len(q) :].to(k.device)
-                visible = positions[:, None] >= torch.arange(len(k), device=k.device)
-            q, k, v = (x.permute(1, 2, 0, 3) for x in (q, k, v))
+            if asking < seen:
+                positions = context_indices([0, seen], size, rank)[-asking:].to(key.device)
+                visible = positions[:, None] >= torch.arange(seen, device=key.device)
+            q, k, v = (x.unflatten(0, (count, -1)).permute(0, 2, 3, 1, 4).flatten(0, 1) for x in tensors)
             output = F.scaled_dot_product_attention(
                 q, k, v, visible, is_causal=visible is None, scale=self.scale, enable_gqa=True
             )
-            outputs.append(output.permute(2, 0, 1, 3))
+            outputs.append(output.unflatten(0, (count, -1)).permute(0, 3, 1, 2, 4).flatten(0, 1))
         return torch.cat(outputs)

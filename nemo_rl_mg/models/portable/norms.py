@@ -17,9 +17,26 @@ def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
 
 
 def _normalise(x: Tensor, scale: Tensor, eps: float, zero_centered: bool) -> Tensor:
-    return F.rms_norm(x.float(), scale.shape, scale.float() + 1 if zero_centered else scale.float(), eps).to(
-        scale.dtype
-    )
+    return _Normalise.apply(x, scale.float() + 1 if zero_centered else scale.float(), eps).to(scale.dtype)
+
+
+class _Normalise(torch.autograd.Function):
+    """Keeps only its input, as a fused kernel does. On a CPU, torch's own keeps a copy more and makes more passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Tensor:
+        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        inverse = (norms.square_() / x.shape[-1] + eps).rsqrt_()
+        ctx.save_for_backward(x, scale, inverse)
+        return (x * inverse).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, scale, inverse = ctx.saved_tensors
+        products = gradient * x
+        to_scale = inverse.flatten() @ products.flatten(0, -2)
+        along = (products @ scale)[..., None] * inverse.square() / x.shape[-1]
+        return torch.mul(gradient, scale, out=products).addcmul_(x, -along).mul_(inverse), to_scale, None
 
 
 class RMSNorm(nn.Module):

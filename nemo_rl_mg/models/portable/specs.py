@@ -23,7 +23,9 @@ from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
     get_transformer_layer_offset,
 )
+from torch.nn import functional as F
 
+from nemo_rl_mg.models.portable.activations import SwiGLU
 from nemo_rl_mg.models.portable.attention import Attention
 from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan
 from nemo_rl_mg.models.portable.norms import LayerNormColumnParallelLinear, RMSNorm
@@ -41,8 +43,13 @@ class _Backend(LocalSpecProvider):
     def layer_norm(self, **_: object) -> type:
         return RMSNorm
 
+    def activation_func(self) -> type:
+        return SwiGLU
+
 
 def use_portable_layers(config: Any, is_hybrid: bool) -> None:
+    is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.activation_func_clamp_value
+    config.use_te_activation_func = is_swiglu and not config.bias_activation_fusion  # takes it from the spec
     if is_hybrid:
         config.hybrid_stack_spec = _hybrid_stack(config)
     else:
@@ -122,6 +129,6 @@ def _delta_net(config: TransformerConfig) -> dict[str, Any]:
 def _mlp(experts: int | None) -> dict[str, Any]:
     return {
         "pre_mlp_layernorm": RMSNorm if experts else IdentityOp,
-        "mlp": get_mlp_module_spec_for_backend(_Backend(), experts, moe_grouped_gemm=False),
+        "mlp": get_mlp_module_spec_for_backend(_Backend(), experts, False, use_te_activation_func=True),
         "mlp_bda": get_bias_dropout_add,
     }
