@@ -36,6 +36,8 @@ class Cluster(Section):
     """Machines. More than one needs `cluster.address`."""
     devices_per_node: Count = 1
     """GPUs; processes on CPU."""
+    device_memory_gib: Positive = 80.0
+    """Of each GPU, for `plan` and for the warning that a run won't fit."""
     address: Text | None = None
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
     heartbeat_seconds: Positive = 120.0
@@ -163,6 +165,11 @@ class Generation(Sampling):
     def replica_devices(self) -> int:
         return self.tensor_parallel * self.data_parallel
 
+    @property
+    def memory_share(self) -> float:
+        """Of a GPU, that vLLM takes."""
+        return self.vllm.get("gpu_memory_utilization", 0.85 if self.dedicated_devices else 0.7)
+
 
 class Validation(Sampling):
     samples_per_prompt: Count = 1
@@ -171,6 +178,8 @@ class Validation(Sampling):
     """0 takes the likeliest token."""
     every: Count = 10
     """Steps between validations. There is also one before the first step and one after the last."""
+    max_prompts: Count | None = None
+    """Use only the first so many."""
     pass_reward: float = 1.0
     """For pass@k, a response passes with this reward or more."""
 
@@ -196,6 +205,8 @@ class Optimizer(Section):
     """Steps over which the rate rises linearly."""
     warmup_start_lr: NonNegative = 0.0
     """Where warm-up begins."""
+    on_host: bool = False
+    """Keep a bfloat16 model's float32 copy and Adam's moments on the host, and step there."""
 
 
 class Train(Section):
@@ -206,7 +217,7 @@ class Train(Section):
     updates_per_step: Count = 1
     """Optimizer steps, on disjoint mini-batches of whole groups. Metrics are their mean."""
     tokens_per_microbatch: Count | Literal["auto"] = "auto"
-    """A longer sequence goes alone. `auto` is 8,192 on GPU and 2,048 on CPU, times `parallel.context`."""
+    """A longer sequence goes alone. `auto` is 8,192 on GPU and 1,024 on CPU, times `parallel.context`."""
     packing: Switch = "auto"
     """Join sequences end to end, instead of padding them. `auto` packs every tested family."""
     share_prompts: Switch = "auto"

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.models.dist_utils import prepare_existing_model_chunks_for_distributed_training
 
+from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.policy.host_state import HostState
 
 
 class Optimizer:
@@ -33,8 +36,11 @@ class Optimizer:
             use_distributed_optimizer=True,
             overlap_param_gather=self.overlaps,
         )
+        if self.options.on_host:
+            megatron_adam.install(always=True)  # Transformer Engine's has no CPU kernel
         self.megatron = get_megatron_optimizer(config, self.chunks)
         self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        self._host = HostState(self.parts, device) if self.options.on_host else None
         self.updates = 0  # counts those that were skipped too
         self._is_gathered = True
         warmup = self.options.warmup_steps * self.updates_per_step
@@ -62,13 +68,16 @@ class Optimizer:
         """Megatron's own step, except that it leaves the weights alone if the gradient is not finite."""
         self._schedule.step(self.updates - self._schedule.num_steps)
         self.updates += 1
-        self.megatron.prepare_grads()
-        norm = self.megatron.get_grad_norm()
-        if is_finite := math.isfinite(norm):
+        with self._host.gradients_on_device() if self._host else nullcontext():
+            self.megatron.prepare_grads()
+            is_finite = math.isfinite(norm := self.megatron.get_grad_norm())
             for part in self.parts:
-                if self.options.max_grad_norm and part.get_parameters():
+                if is_finite and self.options.max_grad_norm and part.get_parameters():
                     clip_grad_by_total_norm_fp32(part.get_parameters(), self.options.max_grad_norm, norm)
+        if is_finite:
             self.megatron.step_with_ready_grads()
+        if self._host:
+            self.megatron.zero_grad()
         self._is_gathered = not self.overlaps
         return {"grad_norm": float(norm), "lr": self._schedule.get_lr({}), "skipped_updates": float(not is_finite)}
 
