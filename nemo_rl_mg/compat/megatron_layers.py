@@ -1,12 +1,16 @@
 """Puts portable code where Megatron's recurrent layers call a missing package and offer no slot in their spec."""
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
+
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # keeps what a fused kernel would
 
 
 def supply_mamba(
@@ -36,13 +40,15 @@ def supply_gated_delta_net(convolution: Callable[..., torch.Tensor], always: boo
 
     def causal_conv1d(x: torch.Tensor, weight: Any, bias: Any, cu_seqlens: Any, **_: object) -> tuple[Any, None]:
         sequences = None if cu_seqlens is None else torch.repeat_interleave(cu_seqlens.diff())[None]
-        return convolution(x, weight, bias, sequences), None
+        return _recomputed(convolution, x, weight, bias, sequences), None
 
     def delta_rule(cu_seqlens: Any, **arguments: Any) -> tuple[torch.Tensor, None]:
         if cu_seqlens is None:
-            return gdn.torch_chunk_gated_delta_rule(**arguments)
+            return _recomputed(gdn.torch_chunk_gated_delta_rule, **arguments)
         pieces = [arguments.pop(name).split(cu_seqlens.diff().tolist(), 1) for name in ("q", "k", "v", "g", "beta")]
-        outputs = [gdn.torch_chunk_gated_delta_rule(*one, **arguments)[0] for one in zip(*pieces, strict=True)]
+        outputs = [
+            _recomputed(gdn.torch_chunk_gated_delta_rule, *one, **arguments)[0] for one in zip(*pieces, strict=True)
+        ]
         return torch.cat(outputs, 1), None
 
     if always or not common.HAVE_FLA:

@@ -7,7 +7,7 @@ FEW_TOKENS = range(8, 257)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With the weight on the left, a CPU's matrix library does not repack it, which would take as long as the product."""
+    """With the weight on the left, a CPU does not repack it, which takes as long as the product."""
     if not x.is_cpu or x.numel() // x.shape[-1] not in FEW_TOKENS:
         return F.linear(x, weight, bias)
     product = (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])

@@ -47,10 +47,9 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
         arguments |= {"enable_chunked_prefill": False, "enable_prefix_caching": not is_hybrid}
         arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
     else:
-        shares = not generation.dedicated_devices
         arguments |= {
-            "enable_sleep_mode": shares,
-            "gpu_memory_utilization": 0.7 if shares else 0.85,
+            "enable_sleep_mode": not generation.dedicated_devices,
+            "gpu_memory_utilization": generation.memory_share,
             "moe_backend": "triton",
         }
     if generation.data_parallel > 1:

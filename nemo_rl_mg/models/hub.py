@@ -6,7 +6,9 @@ from typing import Any
 
 import xxhash
 
+from nemo_rl_mg.compat.cache import cache_directory, cached
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.random_weights import write_random_model
 
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = [
@@ -29,12 +31,22 @@ def read_config(name: str) -> dict[str, Any]:
 def fetch(name: str) -> Path:
     """A folder that holds the whole model."""
     folder = _local(name)
+    if folder and not weight_files(folder)[0].exists() and read_config(name).get("random_weights"):
+        return _with_random_weights(name)
     if not Path(name).is_dir() and not (folder and _is_whole(folder)):
         folder = _download(name)
     assert folder is not None
     if missing := [file for file in weight_files(folder) if not file.exists()]:
         raise InputError(f"model.name: {missing[0]} is missing. Weights must be safetensors.")
     return folder
+
+
+def side_files(name: str) -> list[Path]:
+    """The config and the tokenizer, without the weights."""
+    folder = _local(name)
+    if not (folder and (Path(name).is_dir() or (folder / "tokenizer_config.json").exists())):
+        folder = _download(name, weights=False)
+    return [folder / file for file in SIDE_FILES if (folder / file).exists()]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -52,6 +64,13 @@ def fingerprint(folder: Path) -> str:
                 stream.seek(file.stat().st_size * piece // 64)
                 digest.update(stream.read(4096))
     return digest.hexdigest()
+
+
+def _with_random_weights(name: str) -> Path:
+    files, config = side_files(name), read_config(name)
+    del config["random_weights"]
+    key = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
+    return cached(cache_directory() / f"random-model-{key}", lambda folder: write_random_model(folder, config, files))
 
 
 def _is_whole(folder: Path) -> bool:
@@ -72,7 +91,7 @@ def _local(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _download(name: str, files: list[str] | None = None) -> Path:
+def _download(name: str, files: list[str] | None = None, weights: bool = True) -> Path:
     from huggingface_hub import hf_hub_download, model_info
 
     try:
@@ -81,7 +100,7 @@ def _download(name: str, files: list[str] | None = None) -> Path:
             # Weights come last, so that a folder which has them has everything.
             files = [file for file in (*SIDE_FILES, INDEX) if file in listed]
             folder = _download(name, files)
-            files = ["config.json", *(file.name for file in weight_files(folder))]
+            files = ["config.json", *(file.name for file in weight_files(folder) if weights)]
         return [Path(hf_hub_download(name, file)) for file in files][0].parent  # noqa: RUF015 (all must download)
     except InputError:
         raise

@@ -53,6 +53,12 @@ def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
         raise InputError(f"generation.tensor_parallel must divide num_attention_heads, {heads}.")
 
 
+def describe(recipe: Recipe) -> str:
+    sizes = {size: getattr(recipe.parallel, size) for size in SIZES} | {"data": recipe.data_parallel}
+    split = "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
+    return f"{recipe.trainer_ranks} rank{'s' * (recipe.trainer_ranks > 1)}{split}"
+
+
 def valid_layouts(asked: Parallel, ranks: int, shape: Shape) -> Iterator[Parallel]:
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
     pairs = [(a, b) for a in divisors for b in divisors if ranks % (a * b) == 0]

@@ -12,6 +12,7 @@ class Shape:
     max_tokens: int
     experts: int = 0
     is_hybrid: bool = False  # it has recurrent layers
+    runs_on_cpu_vllm: bool = True
     # What each kind of parallelism must divide, by a name that a user can find in config.json.
     by_tensor: dict[str, int] = field(default_factory=dict)
     by_tensor_and_context: dict[str, int] = field(default_factory=dict)

@@ -9,6 +9,7 @@ def shape(config: dict[str, Any]) -> Shape:
     common = transformer_shape(config)
     return replace(
         common,
+        runs_on_cpu_vllm=False,
         by_tensor=common.by_tensor
         | sizes(config, "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim"),
     )

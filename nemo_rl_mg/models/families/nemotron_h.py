@@ -15,6 +15,7 @@ def shape(config: dict[str, Any]) -> Shape:
         max_tokens=config["max_position_embeddings"],
         experts=config["n_routed_experts"] if has_experts else 0,
         is_hybrid=True,
+        runs_on_cpu_vllm=not has_experts,
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads", "intermediate_size", "n_groups", *shared),
         by_tensor_and_context=sizes(config, "mamba_num_heads"),
         by_expert_tensor=sizes(config, "moe_intermediate_size") if has_experts else {},

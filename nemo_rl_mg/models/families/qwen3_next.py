@@ -9,6 +9,7 @@ def shape(config: dict[str, Any]) -> Shape:
     return replace(
         transformer_shape(config),
         is_hybrid=True,
+        runs_on_cpu_vllm=False,
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads", "shared_expert_intermediate_size"),
         by_tensor_and_context=sizes(config, "linear_num_key_heads", "linear_num_value_heads"),
     )

@@ -1,8 +1,11 @@
 """Mamba-2's convolution and scan. Neither carries anything from one packed sequence into the next."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 CHUNK = 64
 
@@ -53,7 +56,11 @@ class ConvolutionAndScan(nn.Module):
         super().__init__()
         self.head_size, self.state_size = headdim, d_state
 
-    def forward(
+    def forward(self, *arguments: Any, **options: Any) -> Tensor:
+        """Keeps only its input, as the fused kernel does."""
+        return checkpoint(self._compute, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
+
+    def _compute(
         self,
         projected: Tensor,
         conv_weight: Tensor,

@@ -1,0 +1,103 @@
+"""What each device and host holds in each phase of a step."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.planning.model import ModelMemory, Parts
+
+GIB = 2**30
+PHASES = ("generate", "sync", "train")
+EXACT = ("weights", "gradients", "optimizer")
+CONTEXT_BYTES = 2 * GIB  # CUDA's and NCCL's own, in each process on a GPU
+ENGINE_WORKSPACE_BYTES = 4 * GIB  # vLLM's activations and graphs
+
+Phases = dict[str, Parts]
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    parameters: int
+    devices: list[Phases]
+    hosts: list[Phases]  # also in the phase "save"
+    sequences: int  # of the greatest length, that an engine's cache has room for
+    sequence_tokens: int
+
+    @property
+    def peak(self) -> int:
+        return max(parts.total() for device in self.devices for parts in device.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.sequences > 0 and self.peak <= self.recipe.cluster.device_memory_gib * GIB
+
+    def verdict(self) -> str:
+        limit = f"cluster.device_memory_gib, {self.recipe.cluster.device_memory_gib:g}"
+        if not self.sequences:
+            return (
+                f"It does not fit: the engine has no room for {self.sequence_tokens:,} tokens in its share of {limit}."
+            )
+        return f"It {'fits' if self.fits else 'does not fit'}: a device needs {self.peak / GIB:.1f} GiB of {limit}."
+
+
+def make_plan(recipe: Recipe) -> Plan:
+    """The recipe must be resolved."""
+    model, shares = ModelMemory(recipe), not recipe.generation.dedicated_devices
+    context = Parts(overhead=CONTEXT_BYTES * (recipe.cluster.device == "cuda"))
+    buckets = Parts(buckets=2 * max(int(recipe.generation.bucket_mib * 2**20), model.largest_tensor))
+    weights, cache, sequences = _engine(recipe, model)
+    engine = {"generate": weights + cache + context, "sync": weights + context, "train": context}
+    if recipe.cluster.device == "cpu" or recipe.generation.backend != "vllm":  # it frees nothing when it sleeps
+        engine["train"] = weights + context
+
+    devices, hosts = [], []
+    for rank in model.ranks():
+        device, host = _trainer(rank, offloads=shares and bool(recipe.generation.offload))
+        device["sync"] += buckets + Parts(workspace=2 * model.largest_tensor)
+        devices.append({phase: device[phase] + context + (engine[phase] if shares else Parts()) for phase in PHASES})
+        hosts.append(host)
+    dedicated = dict.fromkeys(PHASES, engine["generate"]) | {"sync": engine["generate"] + buckets}
+    devices += [dedicated] * recipe.generation.dedicated_devices
+
+    size = recipe.cluster.devices_per_node
+    nodes = [hosts[start : start + size] for start in range(0, recipe.devices, size)]
+    hosts = [{phase: sum((one[phase] for one in node), Parts()) for phase in (*PHASES, "save")} for node in nodes]
+    return Plan(recipe, model.parameters, devices, hosts, sequences, model.longest_sequence)
+
+
+def warn_unless_it_fits(recipe: Recipe) -> None:
+    with suppress(InputError):  # a config that can't be planned may still train
+        if recipe.cluster.device == "cuda" and not (plan := make_plan(recipe)).fits:
+            logging.getLogger(__name__).warning("%s `nemo-rl-mg plan` says what would.", plan.verdict())
+
+
+def _engine(recipe: Recipe, model: ModelMemory) -> tuple[Parts, Parts, int]:
+    """Its weights, its cache, and the sequences in that. On a GPU, vLLM fills its share with cache."""
+    weights, one = Parts(engine_weights=model.engine_weights()), model.engine_cache()
+    groups = -(-recipe.train.prompts_per_step * recipe.generation.tensor_parallel // recipe.generator_devices)
+    sequences, workspace = groups * recipe.generation.samples_per_prompt, 0
+    if recipe.cluster.device == "cuda" and recipe.generation.backend == "vllm":
+        workspace = ENGINE_WORKSPACE_BYTES
+        room = recipe.generation.memory_share * recipe.cluster.device_memory_gib * GIB - weights.total() - workspace
+        sequences = max(0, int(room // one.total()))
+    return weights, Parts({name: size * sequences for name, size in one.items()}, workspace=workspace), sequences
+
+
+def _trainer(rank: Parts, offloads: bool) -> tuple[Phases, Phases]:
+    """On its device, and on its host."""
+
+    def only(*names: str) -> Parts:
+        return Parts({name: rank[name] for name in names})
+
+    state, resting = only(*EXACT), only("reference") + Parts(optimizer=rank["optimizer_on_host"])
+    device = {"generate": state, "sync": state.copy(), "train": state + only("activations", "workspace")}
+    host = dict.fromkeys(PHASES, resting) | {"train": resting + Parts(gradients=rank["optimizer_on_host"] // 3)}
+    if offloads:
+        device |= {"generate": Parts(), "sync": only("weights")}
+        host |= {"generate": resting + only("weights", "optimizer"), "sync": resting + only("optimizer")}
+    # Each rank gathers its optimizer's shards, and a copy of the rest waits to be written.
+    shard = rank["optimizer"] + rank["optimizer_on_host"]
+    return device, host | {"save": resting + Parts(checkpoint=12 * rank["trained"] + shard + rank["weights"])}

@@ -1,0 +1,11 @@
+# A task that a random model learns on a CPU in a minute: to repeat the last digit of the prompt.
+cluster: {device: cpu}
+data:
+  train: ../data/digits-train.jsonl
+  validation: ../data/digits-validation.jsonl
+  max_prompt_tokens: 16
+reward: ../examples/digits.py:repeats
+generation: {max_new_tokens: 4}
+optimizer: {lr: 1.0e-3}
+train: {steps: 60, prompts_per_step: 16}
+validation: {every: 20}

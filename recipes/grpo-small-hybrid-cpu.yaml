@@ -1,0 +1,2 @@
+defaults: base/digits.yaml
+model: {name: models/small-hybrid}
