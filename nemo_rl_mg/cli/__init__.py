@@ -30,6 +30,34 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Every device and host, in bytes.")] = False,
+) -> None:
+    """Work out the memory in each phase, from the model's config.json, and say whether it fits."""
+    from nemo_rl_mg.config import load_recipe
+    from nemo_rl_mg.planning import show
+
+    print(show.answer(load_recipe(recipe, overrides or ()), as_json))
+
+
+@app.command()
+def rehearse(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Run two steps on the CPU, with a small model of the same architecture, and check them."""
+    from nemo_rl_mg.config import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_rl_mg.rehearsal.checks import Rehearsal
+
+    rehearsal = Rehearsal(loaded)
+    failure = rehearsal.perform()
+    print(rehearsal)
+    if failure:
+        raise failure
+
+
+@app.command()
 def submit(
     recipe: RecipeName,
     overrides: Overrides = None,
@@ -61,6 +89,32 @@ def export(
     with upstream_output_to(Path(os.devnull)):
         checkpoint = export(run_dir, out_dir, model)
     print(f"Step {checkpoint.step} is in {out_dir}")
+
+
+@app.command()
+def convert(
+    file: Annotated[Path, typer.Argument(help="A NeMo-RL recipe, a verl script, or a list of verl overrides.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="In the file's own keys.")
+    ] = None,
+) -> None:
+    """Print the same recipe in our keys. A script is read, never run."""
+    from nemo_rl_mg.convert import convert
+
+    print(convert(file, overrides or ()), end="")
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="One run, or several to compare.")],
+    output: Annotated[Path | None, typer.Option(help="By default, report.html in the first run's directory.")] = None,
+) -> None:
+    """Write a run's curves and samples as one HTML page."""
+    from nemo_rl_mg.report.page import render
+
+    output = output or run_dirs[0] / "report.html"
+    output.write_text(render(run_dirs), encoding="utf-8", errors="backslashreplace")
+    print(output)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from pathlib import Path
 from nemo_rl_mg.config import Recipe, load_recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.resolve import resolve
+from nemo_rl_mg.planning.plan import warn_unless_it_fits
 
 TEMPLATE = """\
 #!/bin/bash
@@ -38,7 +39,10 @@ exit $status
 
 
 def write(source: str, overrides: list[str]) -> str:
-    recipe = _checked(source, overrides)
+    return _script(_checked(source, overrides), [source, *overrides])
+
+
+def _script(recipe: Recipe, arguments: list[str]) -> str:
     run, slurm = Path(recipe.output.dir), recipe.slurm
     options = {
         "job-name": run.name,
@@ -66,13 +70,14 @@ def write(source: str, overrides: list[str]) -> str:
         folder=shlex.quote(str(Path.cwd())),
         checkpoints=shlex.quote(str(run / "checkpoints")),
         launcher=shlex.join(launcher),
-        command=shlex.join([*program, "node", "--", source, *overrides]),
+        command=shlex.join([*program, "node", "--", *arguments]),
     )
 
 
 def submit(source: str, overrides: list[str]) -> str:
     """Reads the data and downloads the model first, so that a mistake does not wait in the queue."""
-    script, recipe = write(source, overrides), _checked(source, overrides)
+    recipe = _checked(source, overrides)
+    script = _script(recipe, [source, *overrides])
     if not shutil.which("sbatch"):
         raise InputError("There is no sbatch here. With --dry-run, the script is printed instead.")
     from nemo_rl_mg.trainer.directory import RunDirectory
@@ -92,7 +97,8 @@ def _checked(source: str, overrides: list[str]) -> Recipe:
     recipe = load_recipe(source, overrides)
     if recipe.output.save_every is None:
         raise InputError("output.save_every is null, but a job that is requeued needs checkpoints.")
-    return resolve(recipe, here=False)
+    warn_unless_it_fits(recipe := resolve(recipe, here=False))
+    return recipe
 
 
 def _directive(name: str, value: object) -> str:

@@ -44,10 +44,13 @@ def read_inputs(recipe: Recipe) -> Inputs:
     train.draw(0)
     for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
         pass
-    validation = [prompt for prompts in held_out for prompt in prompts]
+    validation = list(itertools.islice(itertools.chain(*held_out), recipe.validation.max_prompts))
     if held_out and not validation:
         raise InputError(f"data.validation: no prompt fits in data.max_prompt_tokens, {longest}.")
-    if held_out and (dropped := len(held_out[0].dataset) - len(validation)):
+    is_cut = len(validation) == recipe.validation.max_prompts
+    if held_out and (
+        dropped := (validation[-1].position + 1 if is_cut else len(held_out[0].dataset)) - len(validation)
+    ):
         log.warning("data.validation: %d prompts of more than %d tokens are dropped.", dropped, longest)
 
     bridge.fetch()

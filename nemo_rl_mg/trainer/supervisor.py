@@ -8,6 +8,7 @@ from pathlib import Path
 from nemo_rl_mg.config import RecipeSource, load_recipe
 from nemo_rl_mg.errors import InputError, WorkerDied
 from nemo_rl_mg.models.resolve import resolve
+from nemo_rl_mg.planning.plan import warn_unless_it_fits
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.stopping import Stopping
@@ -26,6 +27,7 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
     terminal = Terminal()
     with Stopping(recipe, started) as stopping, _logging_to(terminal):
         recipe = resolve(recipe)
+        warn_unless_it_fits(recipe)
         with RunDirectory(recipe) as directory, _logging_to(directory.log_handler()):
             from nemo_rl_mg.trainer.inputs import read_inputs
             from nemo_rl_mg.trainer.loop import run_steps

@@ -1,0 +1,1 @@
+"""Two steps of a recipe on a CPU, with a small model of the same architecture."""

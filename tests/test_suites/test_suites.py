@@ -1,0 +1,51 @@
+import json
+import sys
+
+import pytest
+
+from nemo_rl_mg.config import bundled_recipes, load_recipe
+from tests.test_suites.runner import SUITES, Entry, read_suite
+
+RUN = "\nfrom nemo_rl_mg.cli import main\nmain()"
+FAULTS = {
+    "the advantage's sign is flipped": """
+from nemo_rl_mg.trainer import loop
+right = loop.with_advantages
+loop.with_advantages = lambda *inputs: (batch := right(*inputs)).with_token_fields(advantages=-batch["advantages"])
+""",
+    "only the first weights are sent": """
+from nemo_rl_mg.generation.generator import Generator
+send = Generator.load_from
+Generator.load_from = lambda self, trainers, version: version or send(self, trainers, version)
+Generator.sleep = lambda self: None
+""",
+}
+
+
+def test_every_recipe_is_in_the_suite_for_its_device():
+    entries = {name: list(read_suite(name).values()) for name in SUITES}
+    assert {entry.recipe for suite in entries.values() for entry in suite} == set(bundled_recipes())
+    for name, suite in entries.items():
+        for entry in suite:
+            assert (load_recipe(entry.recipe, entry.overrides).cluster.device == "cuda") == (name == "gpu")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "status", "passes"),
+    [([0, 0, 1], 0, True), ([0, 1], 0, False), ([0, 0, 1], 75, False), ([1, 1, 0], 0, False), ([None, 1, 1], 0, False)],
+)
+def test_a_run_passes_only_if_it_is_whole_and_within_its_gates(tmp_path, rewards, status, passes):
+    rows = [json.dumps({"step": step, "train/reward": reward}) + "\n" for step, reward in enumerate(rewards, 1)]
+    (tmp_path / "metrics.jsonl").write_text("".join(rows))
+    (tmp_path / "hf").mkdir()
+    gates = [{"metric": "train/reward", "of": "last", "above": 0.5}]
+    verdicts = Entry(recipe="quickstart", overrides=["train.steps=3"], gates=gates).judge(tmp_path, status)
+    assert all(holds for holds, _ in verdicts) == passes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_suite_catches_a_fault(tmp_path, fault):
+    verdicts = read_suite("cpu")["hybrid"].run(tmp_path, command=(sys.executable, "-c", FAULTS[fault] + RUN))
+    assert int(verdicts[0][1].split()[0]) > 1, "it must fail by its gates, and not by a crash at the start"
+    assert [why for holds, why in verdicts if not holds and "last of validation/reward" in why]
