@@ -13,8 +13,13 @@ class Scores(NamedTuple):
     outside: Tensor  # [T], true where the filter would have dropped the token, which then joins the kept set
     unfiltered: Tensor | None = None  # [T], with temperature alone
     entropy: Tensor | None = None  # [T], of the distribution that sampling draws from
-    top_logprobs: Tensor | None = None  # [T, k], of the likeliest tokens, with temperature alone
+    top_logprobs: Tensor | None = None  # [T, k], of the likeliest or the given tokens, with temperature alone
     top_ids: Tensor | None = None  # [T, k]
+
+    @property
+    def values(self) -> Tensor:
+        """A critic has no vocabulary, and gives these in the place of log-probs."""
+        return self.logprobs
 
     def map(self, function: Callable[..., Tensor], *others: "Scores") -> "Scores":
         """Apply `function` to each field, with the same field of the others."""

@@ -7,13 +7,17 @@ from nemo_rl_mg import plugins
 from nemo_rl_mg.algorithms.divergence import estimate_kl
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.errors import InputError
 
 EPSILON = 1e-6
 
 
 def with_advantages(batch: Batch, recipe: Recipe) -> Batch:
+    """With a critic's `values`, it also adds the `returns` that the critic learns."""
     algorithm = recipe.algorithm
+    if algorithm.advantage == "none":
+        return batch
     rewards = batch["rewards"].double() - overlong_penalties(batch, recipe)
     costs, totals = torch.zeros(()), rewards
     if algorithm.kl_in_reward:
@@ -26,6 +30,9 @@ def with_advantages(batch: Batch, recipe: Recipe) -> Batch:
         advantages = batch.spread(((totals - mean) / scale).float())
     elif algorithm.advantage == "return":
         advantages = whiten(discounted_sums(at_last_token(rewards, batch) - costs, batch, algorithm.discount))
+    elif algorithm.advantage == "gae":
+        advantages = generalised_advantages(at_last_token(rewards, batch) - costs, batch, algorithm)
+        batch, advantages = batch.with_token_fields(returns=advantages.float() + batch["values"]), whiten(advantages)
     else:
         advantages = _from_user(algorithm.advantage, batch.with_sequence_fields(rewards=totals.float()))
     return batch.with_token_fields(advantages=advantages.float())
@@ -54,6 +61,14 @@ def group_baselines(rewards: Tensor, groups: Tensor, leave_one_out: bool) -> tup
     mean = total / count.clamp(min=1)
     variance = (squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1)
     return median + mean, variance.sqrt()
+
+
+def generalised_advantages(rewards: Tensor, batch: Batch, algorithm: Algorithm) -> Tensor:
+    """[R] -> [R]. A response's end has the value 0, even where it was cut off."""
+    values, sequences = batch["values"].double(), batch.sequence_of_token
+    following = torch.nn.functional.pad(values[1:] * (sequences[1:] == sequences[:-1]), (0, 1))
+    errors = rewards + algorithm.discount * following - values
+    return discounted_sums(errors, batch, algorithm.discount * algorithm.gae_lambda)
 
 
 def at_last_token(values: Tensor, batch: Batch) -> Tensor:

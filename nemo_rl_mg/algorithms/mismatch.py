@@ -14,6 +14,8 @@ MOMENTS = ("p", "q", "pp", "qq", "pq")
 
 def correct(old: Tensor, batch: Batch, algorithm: Algorithm) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """[R] each: importance weights, whether the token's sequence is an outlier, and metrics for `summarise`."""
+    if "generator_logprobs" not in batch:
+        return torch.ones_like(old), torch.zeros_like(old, dtype=torch.bool), {}
     sampled = batch["generator_logprobs"]
     gaps = old - sampled
     errors = bounded_exp(gaps.abs())
@@ -46,6 +48,8 @@ def importance_weights(gaps: Tensor, batch: Batch, algorithm: Algorithm) -> tupl
 
 def summarise(means: dict[str, float]) -> dict[str, float]:
     """Replace the means that are only ingredients with what they make."""
+    if "outliers" not in means:
+        return means
     means = dict(means)
     p, q, pp, qq, pq = (means.pop(name) for name in MOMENTS)
     spread = (pp - p * p) * (qq - q * q)

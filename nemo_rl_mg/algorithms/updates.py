@@ -5,19 +5,19 @@ from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.algorithm import BUILT_IN
+from nemo_rl_mg.config.algorithm import SURROGATES
 
 
-def minibatches(batch: Batch, recipe: Recipe) -> list[Batch]:
+def minibatches(batch: Batch, recipe: Recipe, keep_idle: bool = False) -> list[Batch]:
     """Each token's weight in the mean is set first, so leaving samples out changes no denominator."""
     parts = batch.split_groups(recipe.train.updates_per_step)
     parts = [part.with_token_fields(loss_weights=loss_weights(part, recipe)) for part in parts]
-    return [_without_idle(part) for part in parts] if _only_advantages_matter(recipe) else parts
+    return [*map(_without_idle, parts)] if _only_advantages_matter(recipe) and not keep_idle else parts
 
 
 def needs_old_pass(recipe: Recipe) -> bool:
     """A step's only update sees the old policy for itself."""
-    return recipe.train.updates_per_step > 1 or not recipe.train.skip_idle_work
+    return recipe.generates and (recipe.train.updates_per_step > 1 or not recipe.train.skip_idle_work)
 
 
 def loss_weights(batch: Batch, recipe: Recipe) -> Tensor:
@@ -34,7 +34,7 @@ def loss_weights(batch: Batch, recipe: Recipe) -> Tensor:
 def _only_advantages_matter(recipe: Recipe) -> bool:
     algorithm = recipe.algorithm
     other_terms = algorithm.kl_in_loss or algorithm.entropy_coef or recipe.model.router_aux_loss_coef
-    return recipe.train.skip_idle_work and algorithm.loss in BUILT_IN["loss"] and not other_terms
+    return recipe.train.skip_idle_work and algorithm.loss in SURROGATES and not other_terms
 
 
 def _without_idle(batch: Batch) -> Batch:

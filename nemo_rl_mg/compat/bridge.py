@@ -59,6 +59,7 @@ def load() -> None:
         importlib.import_module("megatron.bridge")
     finally:
         sys.meta_path.remove(finder)
+    vars(importlib.import_module("megatron.bridge.peft.utils"))["HAVE_TE"] = False  # it takes the mocks for real
 
 
 class _Absent(type):

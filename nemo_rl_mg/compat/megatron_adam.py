@@ -22,27 +22,42 @@ class FusedAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             steps = group.get("step", 0)
             group["step"] = steps + 1
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for parameter in parameters:
-                if not self.state[parameter]:
-                    self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            adam(
-                parameters,
-                [parameter.grad for parameter in parameters],
-                [self.state[parameter]["exp_avg"] for parameter in parameters],
-                [self.state[parameter]["exp_avg_sq"] for parameter in parameters],
-                [],
-                [parameter.new_full((), steps) for parameter in parameters],
-                fused=True,
-                decoupled_weight_decay=self.decoupled,
-                amsgrad=False,
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                lr=group["lr"],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                maximize=False,
-            )
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    self._step_one(parameter, group, steps)
+
+    def _step_one(self, parameter: Any, group: dict[str, Any], steps: int) -> None:
+        """Where its moments are."""
+        moments = self.state[parameter] = self.state[parameter] or new_moments(parameter, parameter.device)
+        weight, gradient = (local(one).to(moments["exp_avg"].device) for one in (parameter, parameter.grad))
+        adam(
+            [weight],
+            [gradient],
+            [moments["exp_avg"]],
+            [moments["exp_avg_sq"]],
+            [],
+            [weight.new_full((), steps)],
+            fused=True,
+            decoupled_weight_decay=self.decoupled,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
+        if weight.device != parameter.device:
+            local(parameter).copy_(weight)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part, if it is a DTensor."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def new_moments(parameter: torch.Tensor, device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.zeros_like(local(parameter), device=device) for name in ("exp_avg", "exp_avg_sq")}
 
 
 def install(always: bool) -> None:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch.distributed import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
@@ -78,6 +80,7 @@ def _norm(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], per_tens
 def install() -> None:
     """For good, in this thread. Call it after importing Megatron."""
     from megatron.core.distributed import param_and_grad_buffer
+    from megatron.core.distributed.fsdp import mcore_adapter_v1 as fsdp
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
     from megatron.core.optimizer import clip_grads
     from megatron.core.tensor_parallel import random
@@ -104,6 +107,10 @@ def install() -> None:
     )
     needs_an_index = patch.object(torch.cuda, "current_device", lambda: 0)
     RotaryEmbedding._get_cached_emb = needs_an_index(RotaryEmbedding._get_cached_emb)
+    fsdp.MegatronFSDP.__init__ = needs_an_index(fsdp.MegatronFSDP.__init__)
+    fsdp.DeviceMesh = SimpleNamespace(
+        from_group=lambda groups, device_type, **more: DeviceMesh.from_group(groups, "cpu", **more)
+    )
     vars(torch.distributed)["all_gather"] = _gather_uneven
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))

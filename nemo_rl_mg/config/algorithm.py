@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from nemo_rl_mg.config.section import Count, NonNegative, Positive, Section, Share, Text
+from nemo_rl_mg.config.section import Count, NonNegative, Positive, Section, Share, Text, Whole
 from nemo_rl_mg.errors import nearest
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -15,22 +15,33 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "rloo": {"leave_one_out": True, "divide_by_std": False, "kl_in": "reward", "kl_estimator": "k1"},
     "reinforce_pp": {"advantage": "return", "kl_in": "reward", "kl_estimator": "k1"},
+    "ppo": {"advantage": "gae", "kl_in": "reward", "kl_estimator": "k1"},
+    "sft": {"advantage": "none", "loss": "likelihood"},
+    "distill": {"advantage": "none", "loss": "distill"},
 }
-BUILT_IN = {"advantage": ("group", "return"), "loss": ("clipped", "cispo")}
+SURROGATES = ("clipped", "cispo")  # the losses that are 0 without an advantage
+IMITATIONS = ("likelihood", "distill")  # those that need none, and so can be measured on held-out data
+BUILT_IN = {"advantage": ("group", "return", "gae", "none"), "loss": (*SURROGATES, *IMITATIONS)}
 
 
 class Algorithm(Section):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"] = "grpo"
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "sft", "distill"] = "grpo"
     """Sets the defaults of the keys below. Those shown are `grpo`'s."""
 
     advantage: Text = "group"
-    """`group` compares a prompt's samples. `return` whitens each token's reward to come. Or `my_file.py:function`."""
+    """`group` compares a prompt's samples, `return` whitens rewards to come, `gae` has a critic. `none`, or yours."""
     leave_one_out: bool = False
     """A sample is left out of its own group's mean and standard deviation."""
     divide_by_std: bool = True
     """Divide by the group's standard deviation."""
     discount: Share = 1.0
     """Of later rewards, for each token."""
+    gae_lambda: Share = 0.95
+    """At 0, an advantage trusts the critic's next value. At 1, it uses the rewards that followed."""
+    value_clip: Positive | None = 0.2
+    """The critic gains nothing by moving a value further than this within a step."""
+    critic_warmup_steps: Whole = 0
+    """Steps in which only the critic learns."""
     dynamic_sampling: bool = False
     """Draw more prompts in place of those whose samples all got the same reward."""
     max_sampling_rounds: Count = 10
@@ -43,7 +54,7 @@ class Algorithm(Section):
     """A response that was cut off counts in its group's baseline, but not in the loss."""
 
     loss: Text = "clipped"
-    """`clipped` is PPO's. `cispo` clips the weight and keeps every token's gradient. Or `my_file.py:function`."""
+    """`clipped` is PPO's. `cispo` clips the weight and keeps every gradient. Or `likelihood`, `distill`, or yours."""
     ratio: Literal["token", "sequence"] = "token"
     """`sequence` takes the geometric mean of its tokens' ratios."""
     clip_low: Share = 0.2
@@ -56,6 +67,10 @@ class Algorithm(Section):
     """A sequence's sum is divided by the update's mean length, by its own, or by `generation.max_new_tokens`."""
     entropy_coef: NonNegative = 0.0
     """The weight of an entropy bonus."""
+    distill_top_k: Count = 32
+    """The teacher's likeliest tokens, at each place. All the others count as one."""
+    distill_kl: Literal["reverse", "forward"] = "reverse"
+    """`reverse` is the mean over the policy's distribution, and `forward` over the teacher's."""
 
     old_policy: Literal["trainer", "generator"] = "trainer"
     """Whose log-probs the ratio starts from. With `generator`, every importance weight is 1."""
@@ -106,4 +121,10 @@ class Algorithm(Section):
                 raise ValueError(f"algorithm.{key} must be {choices}, not {value}.{nearest(value, names)}")
         if self.importance_max is not None and self.importance_min > self.importance_max:
             raise ValueError(f"algorithm.importance_min must be at most importance_max, {self.importance_max}.")
+        if self.advantage == "none" and (self.loss in SURROGATES or self.kl_in_reward):
+            raise ValueError(
+                f"algorithm.advantage is none, but the {'reward' if self.kl_in_reward else 'loss'} needs one."
+            )
+        if self.critic_warmup_steps and self.advantage != "gae":
+            raise ValueError("algorithm.critic_warmup_steps needs a critic, as in algorithm.name=ppo.")
         return self

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from nemo_rl_mg.config.keys import explain, keys
+from nemo_rl_mg.config.roles import check_roles
 from nemo_rl_mg.config.schema import Recipe
 from nemo_rl_mg.config.upstream import check_passed_through
 from nemo_rl_mg.errors import InputError, nearest
@@ -23,7 +24,7 @@ Values = dict[str, Any]
 
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
 CODE_KEYS = ("reward", "reward.function", "environment.name", "algorithm.advantage", "algorithm.loss")
-PATH_KEYS = ("model.name", "data.train", "data.validation", *CODE_KEYS)
+PATH_KEYS = ("model.name", "critic.model.name", "teacher.model.name", "data.train", "data.validation", *CODE_KEYS)
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -47,6 +48,9 @@ def load_recipe(recipe: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
         plain: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
         checked = Recipe.model_validate(_anchor_paths(plain, Path()))
         problems = check_passed_through(checked)
+        check_roles(checked)
+    except InputError as error:
+        problems = [str(error)]
     except OmegaConfBaseException as error:
         problems = [f"{error.full_key}: {str(error).splitlines()[0]}"]
     except ValidationError as error:

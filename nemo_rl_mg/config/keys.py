@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import Any
 
 from pydantic import ValidationError
 
-from nemo_rl_mg.config.schema import Recipe, Reward
+from nemo_rl_mg.config.schema import Lora, Recipe, Reward
 from nemo_rl_mg.errors import nearest
 
 
@@ -24,8 +25,9 @@ def keys() -> dict[str, Key]:
     fields: dict[str, Any] = {}
     for name, field in schema["properties"].items():
         if "$ref" in field:
-            section = schema["$defs"][field["$ref"].rpartition("/")[2]]
-            fields |= {f"{name}.{key}": value for key, value in section["properties"].items()}
+            for key, value in schema["$defs"][field["$ref"].rpartition("/")[2]]["properties"].items():
+                inner = schema["$defs"]["Lora"]["properties"] if key == "lora" else {}
+                fields |= {f"{name}.{key}": value} | {f"{name}.{key}.{part}": one for part, one in inner.items()}
         else:
             fields[name] = field
     return {
@@ -38,7 +40,7 @@ def _allowed(field: dict[str, Any]) -> str:
     if "anyOf" in field:
         return " or ".join(map(_allowed, field["anyOf"]))
     if "$ref" in field:
-        return f"a mapping of {', '.join(Reward.model_fields)}"
+        return f"a mapping of {', '.join((Lora if field['$ref'].endswith('Lora') else Reward).model_fields)}"
     if "pattern" in field:
         return f"text that starts with {field['pattern'].lstrip('^')}"
     if "enum" in field or "const" in field:
@@ -56,7 +58,7 @@ def explain(error: ValidationError, values: dict[str, Any]) -> list[str]:
     problems: dict[str, str] = {}
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
-        key = path[0] if path and path[0] in keys() else ".".join(path[:2])
+        key = path[0] if path and path[0] in keys() else ".".join(path[: 3 if path[1:2] == ["lora"] else 2])
         if not path or problem["type"] == "value_error":
             text = problem["msg"].removeprefix("Value error, ")
         elif problem["type"] == "extra_forbidden" and key == "reward":
@@ -66,7 +68,7 @@ def explain(error: ValidationError, values: dict[str, Any]) -> list[str]:
         elif problem["type"] == "missing" and key.startswith("model"):
             text = "model.name is required."
         elif key in keys():
-            given = values[key] if key in values else values[path[0]][path[1]]
+            given = reduce(getitem, key.split("."), values)
             text = f"{key} must be {keys()[key].allowed}, not {json.dumps(given, default=str)}."
         else:
             inside = ", ".join(name for name in keys() if name.startswith(f"{key}."))

@@ -7,6 +7,22 @@ from pydantic import Field, field_validator, model_validator
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.config.section import Beta, Count, Files, NonNegative, Positive, Section, Share, Switch, Text, Whole
 
+LORA_TARGETS = ("attention", "mlp", "experts", "mamba")
+Role = Literal["policy", "critic", "teacher"]
+
+
+class Lora(Section):
+    rank: Count = 8
+    """Of each adapter. `parallel.tensor` must divide it."""
+    alpha: Positive | None = None
+    """An adapter's output is scaled by alpha / rank. By default it is the rank."""
+    targets: Annotated[list[Literal[*LORA_TARGETS]], Field(min_length=1)] = list(LORA_TARGETS)  # type: ignore[valid-type]
+    """The kinds of projection that get one."""
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
 
 class Model(Section):
     name: Text
@@ -23,8 +39,8 @@ class Model(Section):
     """The precision of the routers' logits."""
     router_aux_loss_coef: NonNegative = 0.0
     """The weight of a loss that balances the experts. It costs one more forward pass."""
-    lora: None = None
-    """Reserved. Every weight is trained."""
+    lora: Lora | None = None
+    """Train low-rank adapters, and no other weight."""
     megatron: dict[str, Any] = {}
     """Fields of Megatron's `TransformerConfig`, passed through."""
 
@@ -61,6 +77,8 @@ class Parallel(Section):
     """Stages on each pipeline rank, interleaved."""
     layers_per_stage: list[Count] | None = None
     """The layers of each of the pipeline × virtual_pipeline stages. By default, as even as they can be."""
+    fully_sharded: bool = False
+    """Data-parallel ranks share the weights and gradients too, and gather a layer when they need it."""
     overlap_communication: bool = True
     """Reduce gradients during the backward pass, and gather parameters during the forward pass."""
 
@@ -74,6 +92,8 @@ class Data(Section):
     """By default, found by its name. A dot reaches into a nested column."""
     answer_column: Text | None = None
     """Likewise, for what the reward compares a response with."""
+    completion_column: Text | None = None
+    """Likewise, for the reply that `sft` trains on. It needs none if the prompt's messages have the replies."""
     max_prompt_tokens: Count | None = None
     """By default, the model's length less `generation.max_new_tokens`."""
     long_prompts: Literal["drop", "refuse"] = "drop"
@@ -209,6 +229,22 @@ class Optimizer(Section):
     """Keep a bfloat16 model's float32 copy and Adam's moments on the host, and step there."""
 
 
+class Critic(Section):
+    model: dict[str, Any] = {}
+    """Keys of `model` that differ from the policy's."""
+    parallel: dict[str, Any] = {}
+    """Likewise, of `parallel`."""
+    optimizer: dict[str, Any] = {}
+    """Likewise, of `optimizer`."""
+
+
+class Teacher(Section):
+    model: dict[str, Any] = {}
+    """Keys of `model`, with at least its `name`. Only the `dtype` is the policy's by default."""
+    parallel: dict[str, Any] = {}
+    """Keys of `parallel`. By default, each trainer device holds the whole teacher."""
+
+
 class Train(Section):
     steps: Count = 100
     """Rounds of generation."""
@@ -242,7 +278,7 @@ class Output(Section):
     keep_best: Whole = 1
     """How many more stay for their `best_metric`."""
     best_metric: Annotated[str, Field(pattern="^validation/")] = "validation/reward"
-    """A validation metric, of which more is better. Only a step that is both validated and saved has it."""
+    """A validation metric. More is better, except for the loss. Only a step that is validated and saved has it."""
     profile_step: Count | None = None
     """Write a PyTorch profiler trace of this step, for each trainer rank, to `profiles/`."""
     rollouts: Literal["sample", "all", "none"] = "sample"
@@ -275,13 +311,15 @@ class Recipe(Section):
     parallel: Parallel = Parallel()
     data: Data = Data()
     reward: Text | list[Text | Reward] | None = "math"
-    """`math`, your own as `my_file.py:function`, or a list. null leaves the reward to the environment."""
+    """`math`, your own as `my_file.py:function`, or a list. null, the default of `sft` and `distill`, gives none."""
     scoring: Scoring = Scoring()
     environment: Environment = Environment()
     generation: Generation = Generation()
     validation: Validation = Validation()
     algorithm: Algorithm = Algorithm()
     optimizer: Optimizer = Optimizer()
+    critic: Critic = Critic()
+    teacher: Teacher = Teacher()
     train: Train = Train()
     output: Output = Output()
     tracking: Tracking = Tracking()
@@ -291,6 +329,23 @@ class Recipe(Section):
     def rewards(self) -> list[Reward]:
         listed = [self.reward] if isinstance(self.reward, str) else self.reward or []
         return [Reward(function=reward) if isinstance(reward, str) else reward for reward in listed]
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.environment.name)
+
+    @property
+    def generates(self) -> bool:
+        return self.algorithm.name != "sft"
+
+    @property
+    def roles(self) -> list[Role]:
+        """The models that the trainer's devices hold."""
+        needs: dict[Role, bool] = {
+            "critic": self.algorithm.advantage == "gae",
+            "teacher": self.algorithm.loss == "distill",
+        }
+        return ["policy", *(role for role, is_needed in needs.items() if is_needed)]
 
     @property
     def devices(self) -> int:
@@ -307,6 +362,16 @@ class Recipe(Section):
     @property
     def data_parallel(self) -> int:
         return self.trainer_ranks // (self.parallel.tensor * self.parallel.pipeline * self.parallel.context)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_rewards(cls, values: Any) -> Any:
+        """Other defaults, where the loss needs no reward."""
+        algorithm, output = values.get("algorithm"), values.get("output", {})
+        if isinstance(algorithm, dict) and algorithm.get("name") in ("sft", "distill") and not values.get("reward"):
+            output = {"best_metric": "validation/loss"} | output if isinstance(output, dict) else output
+            return values | {"reward": None, "output": output}
+        return values
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -327,7 +392,7 @@ class Recipe(Section):
             raise ValueError("data.system_prompt needs data.chat_template.")
         if self.environment.name and not self.data.chat_template:
             raise ValueError("environment.name needs data.chat_template.")
-        if not self.rewards and not self.environment.name:
+        if not self.has_rewards and (self.algorithm.advantage != "none" or self.algorithm.dynamic_sampling):
             raise ValueError("reward can be empty only with an environment.name.")
         if self.data.prompt_template and "{prompt}" not in self.data.prompt_template:
             raise ValueError("data.prompt_template must have {prompt} in it.")

@@ -10,20 +10,23 @@ NEVER = 1_000_000  # steps
 
 def fully_sharded(source: Source, tensor: int = 1, context: int = 1, expert: int = 1) -> None:
     source.set_all("parallel", tensor=tensor, context=context, expert=expert)
-    source.notes.append(
-        "The source shards the weights over all devices. Here only the optimizer's state is, which takes more memory "
-        "for the same gradient. `nemo-rl-mg plan` says whether it fits, and which layouts would."
-    )
+    if tensor == 1:
+        source.set("parallel.fully_sharded", True)
+    else:
+        source.notes.append(
+            "The source shards the weights over all devices, which here does not go with tensor parallelism. Only the "
+            "optimizer's state is sharded. `nemo-rl-mg plan` says whether that fits, and which layouts would."
+        )
 
 
 def lora(source: Source, key: str, off: Any) -> None:
     """`key` turns it on."""
-    source.refuse(key, "LoRA is not supported, so every weight would be trained", off)
+    source.refuse(key, "LoRA's adapters differ here, so convert without it, and then set model.lora", off)
 
 
 def critic(source: Source, key: str) -> None:
     """`key` asks for GAE."""
-    source.refuse(key, "there is no critic here", "grpo")
+    source.refuse(key, "only GRPO converts, so convert without a critic, and then set algorithm.name=ppo", "grpo")
 
 
 def betas(source: Source, key: str) -> None:

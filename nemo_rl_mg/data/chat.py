@@ -32,6 +32,10 @@ class Chat:
             ids = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
             self.stop_ids |= set(ids if isinstance(ids, list) else [ids]) - {None}
 
+    def is_understood_by(self, other: "Chat") -> bool:
+        """It may have more tokens, such as those for thinking."""
+        return bool(self.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items())
+
     def dress(self, prompt: str | Messages) -> str | Messages:
         """With the recipe's prompt template and system prompt."""
         template, system = self._options.prompt_template or "{prompt}", self._options.system_prompt
@@ -68,13 +72,43 @@ class Chat:
         ends = [at for at, id_ in enumerate(ids[:2]) if id_ in self.stop_ids and not self.decode(ids[:at]).strip()]
         return ids[ends[0] + 1 :] if ends and last_id in self.stop_ids else ids
 
+    def encode_turns(self, prompt: str | Messages, completion: Messages, tools: list[Any] | None) -> list[np.ndarray]:
+        """What follows a prompt: a reply, what comes before the next, that reply, and so on.
+
+        They are the tokens of an episode in which the model gave these replies, so no turn is rewritten later.
+        """
+        if isinstance(prompt, str):
+            if len(completion) > 1:
+                raise InputError("a completion of several messages needs data.chat_template.")
+            return [self._ended(self._ids(completion[0]["content"]))]
+        turns: list[np.ndarray] = []
+        replies = [at for at, message in enumerate(completion) if message["role"] == "assistant"]
+        for previous, at in zip([-1, *replies], replies, strict=False):
+            if turns:
+                turns.append(self.encode_after_reply(prompt, turns[-1][-1], completion[previous + 1 : at], tools))
+            before = self._render([*prompt, *completion[:at]], tools)
+            after = self._render([*prompt, *completion[: at + 1]], tools, add_generation_prompt=False)
+            # Some templates open a reply with more than they write for a finished one.
+            turns.append(
+                self._ended(self._ids(after[len(before) :] if after.startswith(before) else _plain(completion[at])))
+            )
+        return turns
+
     def decode(self, ids: np.ndarray, markup: bool = False) -> str:
         """`markup` keeps special tokens, with which some models write tool calls."""
         ids = ids[:-1] if len(ids) and ids[-1] in self.stop_ids else ids
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=not markup))
 
-    def _render(self, messages: Messages, tools: list[Any] | None) -> str:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": True}
+    def _ended(self, ids: np.ndarray) -> np.ndarray:
+        """Up to its last stop token, which is added if it has none."""
+        if len(ends := np.flatnonzero(np.isin(ids, list(self.stop_ids)))):
+            return ids[: ends[-1] + 1]
+        if self.tokenizer.eos_token_id is None:
+            raise InputError("the tokenizer has no end token to close its reply with.")
+        return np.append(ids, np.int32(self.tokenizer.eos_token_id))
+
+    def _render(self, messages: Messages, tools: list[Any] | None, add_generation_prompt: bool = True) -> str:
+        options = {"tools": tools, "tokenize": False, "add_generation_prompt": add_generation_prompt}
         try:
             return str(self.tokenizer.apply_chat_template(messages, **options | self._options.chat_template_options))
         except (jinja2.TemplateError, TypeError) as error:
@@ -86,3 +120,9 @@ class Chat:
         except UnicodeEncodeError as error:
             raise InputError("its text has half of a Unicode surrogate pair.") from error
         return np.array(self.tokenizer.encode(text, add_special_tokens=special, verbose=False), dtype=np.int32)
+
+
+def _plain(reply: dict[str, Any]) -> str:
+    if reply.get("tool_calls"):
+        raise InputError("the chat template writes its tool calls in a way that does not follow from its own prompt.")
+    return str(reply["content"])

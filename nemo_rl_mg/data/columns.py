@@ -17,6 +17,7 @@ ANSWERS = (
     ("answer", "expected_answer", "final_answer", "ground_truth", "label", "target"),
     ("solution",),
 )
+COMPLETIONS = (("completion",), ("response", "output", "generated_solution"), ("solution",), ("answer", "target"))
 SOURCES = ("data_source", "problem_source")
 
 
@@ -26,6 +27,7 @@ class Example:
     prompt: str | Messages
     answer: Any
     source: str | None
+    completion: Messages | None = None  # what follows the prompt in a demonstration
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,10 @@ class Columns:
     answer: str | None
     source: str | None
     needs_answer: bool
+    completion: str | None = None  # the prompt's own column, if its messages have the replies
 
     @classmethod
-    def recognise(cls, row: Row, options: Data, needs_answer: bool) -> Self:
+    def recognise(cls, row: Row, options: Data, needs_answer: bool, needs_completion: bool = False) -> Self:
         names = {_plain(name): name for name in _names(row)}
 
         def find(role: str, chosen: str | None, ranks: tuple[tuple[str, ...], ...], is_needed: bool) -> str | None:
@@ -54,23 +57,37 @@ class Columns:
 
         is_verl = "reward_model.ground_truth" in names and "prompt" in names
         prompt = find("prompt", options.prompt_column, (("prompt",),) if is_verl else (PROMPTS,), True)
-        answer = find("answer", options.answer_column, ANSWERS, needs_answer)
-        return cls(str(prompt), answer, next((names[name] for name in SOURCES if name in names), None), needs_answer)
+        source = next((names[name] for name in SOURCES if name in names), None)
+        if not needs_completion:
+            return cls(str(prompt), find("answer", options.answer_column, ANSWERS, needs_answer), source, needs_answer)
+        messages = _at(row, prompt)
+        is_whole = isinstance(messages, list) and messages and _is_message(messages[-1]) and _is_reply(messages[-1])
+        completion = (
+            prompt
+            if is_whole and not options.completion_column
+            else find("completion", options.completion_column, COMPLETIONS, True)
+        )
+        return cls(str(prompt), None, source, False, completion)
 
     def read(self, row: Row) -> Example:
-        prompt, answer, source = (_at(row, name) for name in (self.prompt, self.answer, self.source))
-        if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
-            prompt = [{key: value for key, value in message.items() if value is not None} for message in prompt]
-        elif not (isinstance(prompt, str) and prompt.strip()):
-            raise InputError(f"{self.prompt} must be text, or messages with a role and content, not {prompt!r:.80}.")
+        prompt, answer, source = _text_or_messages(row, self.prompt), _at(row, self.answer), _at(row, self.source)
+        completion = None
+        if self.completion:
+            whole = _text_or_messages(row, self.completion)
+            completion = [{"role": "assistant", "content": whole}] if isinstance(whole, str) else whole
+            first = next((at for at, message in enumerate(completion) if _is_reply(message)), None)
+            if first is None or (self.completion == self.prompt) != (first > 0):
+                raise InputError(f"{self.completion} must have a reply of the assistant's, which follows the prompt.")
+            if first:
+                prompt, completion = completion[:first], completion[first:]
         if isinstance(answer, str) and (worked := re.search(r"\n#### *(.+?)\s*$", answer)):
             answer = worked[1]  # GSM8K's
         if self.needs_answer and (answer is None or answer != answer or not str(answer).strip()):
             raise InputError(f"{self.answer} is empty.")
-        return Example(row, prompt, answer, None if source in (None, "") else str(source))
+        return Example(row, prompt, answer, None if source in (None, "") else str(source), completion)
 
     def __str__(self) -> str:
-        roles = {"prompt": self.prompt, "answer": self.answer, "source": self.source}
+        roles = {"prompt": self.prompt, "answer": self.answer, "completion": self.completion, "source": self.source}
         return ", ".join(f'{role} in "{name}"' for role, name in roles.items() if name)
 
 
@@ -93,6 +110,19 @@ def _at(row: Any, name: str | None) -> Any:
         return None
     outer, _, inner = name.partition(".")
     return row[name] if name in row else _at(row.get(outer), inner)
+
+
+def _text_or_messages(row: Row, name: str) -> str | Messages:
+    value = _at(row, name)
+    if isinstance(value, list) and value and all(map(_is_message, value)):
+        return [{key: part for key, part in message.items() if part is not None} for message in value]
+    if not (isinstance(value, str) and value.strip()):
+        raise InputError(f"{name} must be text, or messages with a role and content, not {value!r:.80}.")
+    return value
+
+
+def _is_reply(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "assistant")
 
 
 def _is_message(message: Any) -> bool:

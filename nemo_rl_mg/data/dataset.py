@@ -36,7 +36,9 @@ class Dataset:
             if not len(table):
                 raise InputError(f"{key}: {table.name} has no rows.")
             with _blaming(table, 0):
-                self._columns.append(Columns.recognise(next(table.rows(0, 1)), recipe.data, needs_answer))
+                self._columns.append(
+                    Columns.recognise(next(table.rows(0, 1)), recipe.data, needs_answer, not recipe.generates)
+                )
             for index, row in enumerate(table.rows(0, min(len(table), max(1, CHECKED_ROWS // len(self._tables))))):
                 with _blaming(table, index):
                     prompts.append(hash(str(self._columns[-1].read(row).prompt)))

@@ -1,6 +1,6 @@
 """Prompts, tokenised as they are drawn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,11 +21,13 @@ class Prompt:
     example: Example
     dressed: str | Messages
     ids: np.ndarray
+    turns: Sequence[np.ndarray] = ()  # of a demonstration: its replies, and what lies between them
 
 
 class Prompts:
     def __init__(self, dataset: Dataset, chat: Chat, recipe: Recipe, longest: int, tools: list[Any] | None) -> None:
         self.dataset, self._chat, self._longest, self._tools = dataset, chat, longest, tools
+        self._longest_whole = longest + recipe.generation.max_new_tokens
         self._drops = recipe.data.long_prompts == "drop"
 
     def draw(self, position: int) -> Prompt:
@@ -46,8 +48,16 @@ class Prompts:
             ids = self._chat.encode(dressed, self._tools)
             if not len(ids):
                 raise InputError("its prompt has no tokens.")
-            if len(ids) > self._longest and not self._drops:
-                raise InputError(f"its prompt has {len(ids)} tokens, and data.max_prompt_tokens is {self._longest}.")
+            turns = self._chat.encode_turns(dressed, example.completion, self._tools) if example.completion else []
+            if (excess := self._excess(len(ids), sum(map(len, turns)))) and not self._drops:
+                raise InputError(excess)
         except InputError as error:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
-        return Prompt(position, example, dressed, ids) if len(ids) <= self._longest else None
+        return None if excess else Prompt(position, example, dressed, ids, turns)
+
+    def _excess(self, prompt: int, rest: int) -> str | None:
+        if prompt > self._longest:
+            return f"its prompt has {prompt} tokens, and data.max_prompt_tokens is {self._longest}."
+        if prompt + rest > self._longest_whole:
+            return f"it has {prompt + rest} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
+        return None

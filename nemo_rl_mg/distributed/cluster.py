@@ -28,6 +28,7 @@ class Cluster:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self._key = recipe, secrets.token_bytes(32)
+        self._trainers: dict[str, WorkerGroup] = {}
         self._on_gpu = recipe.cluster.device == "cuda"
         self._is_embedded = not (recipe.cluster.address or ray.is_initialized())
         with ExitStack() as exits:
@@ -42,10 +43,12 @@ class Cluster:
     def __exit__(self, *error: object) -> None:
         self._exits.close()
 
-    @cached_property
-    def trainers(self) -> WorkerGroup:
-        ranks = self.recipe.trainer_ranks
-        return WorkerGroup(self._spawn(f"trainer-{rank}", rank, ranks) for rank in range(ranks))
+    def trainers(self, role: str = "policy") -> WorkerGroup:
+        """Each model has processes of its own on the trainer's devices."""
+        ranks, name = self.recipe.trainer_ranks, "trainer" if role == "policy" else role
+        if role not in self._trainers:
+            self._trainers[role] = WorkerGroup(self._spawn(f"{name}-{rank}", rank, ranks) for rank in range(ranks))
+        return self._trainers[role]
 
     def spawn_replica(self, index: int) -> WorkerGroup:
         """New processes for one replica of the engine, one on each of its devices."""
@@ -61,7 +64,7 @@ class Cluster:
         if self._is_embedded:
             return self._scratch / "store"  # a file, because torch asks the name server about each TCP peer
         host = "127.0.0.1" if self._is_on_one_machine else self._nodes[0][2]
-        return WorkerGroup(self.trainers[:1]).run(groups.open_store, host)[0]
+        return WorkerGroup(self.trainers()[:1]).run(groups.open_store, host)[0]
 
     @property
     def _is_on_one_machine(self) -> bool:

@@ -28,7 +28,7 @@ class Completion:
 
     id: int
     ids: np.ndarray  # [T]
-    logprobs: np.ndarray  # [T]
+    logprobs: np.ndarray | None  # [T]; None in a demonstration
     finished: bool  # by a stop token, and not by the limit
     kept_ids: np.ndarray | None = None  # [T, top-k + margin], padded with −1. All −1 where the set did not fit.
     routes: np.ndarray | None = None  # [P + T − 1, layers, experts a token]

@@ -53,11 +53,10 @@ def to_batch(samples: list[Sample], version: int) -> Batch:
     def flat(parts: list[np.ndarray]) -> torch.Tensor:
         return torch.from_numpy(np.concatenate(parts))
 
-    first = samples[0].completions[0]
-    per_token = {
-        "generator_logprobs": flat([sample.joined("logprobs") for sample in samples]),
-        "lags": version - flat([sample.joined("versions") for sample in samples]),
-    }
+    first, per_token = samples[0].completions[0], {}
+    if first.versions is not None:
+        per_token["generator_logprobs"] = flat([sample.joined("logprobs") for sample in samples])
+        per_token["lags"] = version - flat([sample.joined("versions") for sample in samples])
     if first.kept_ids is not None:
         per_token["kept_ids"] = flat([sample.joined("kept_ids") for sample in samples])
     return Batch(
@@ -67,7 +66,7 @@ def to_batch(samples: list[Sample], version: int) -> Batch:
         torch.tensor([sample.prompt.position for sample in samples]),
         per_token,
         {
-            "rewards": torch.tensor([sample.reward for sample in samples], dtype=torch.float64),
+            "rewards": torch.tensor([sample.reward or 0 for sample in samples], dtype=torch.float64),
             "finished": torch.tensor([sample.finished for sample in samples]),
         },
         None if first.routes is None else flat(_routes(samples)),

@@ -60,8 +60,9 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
 
 
 def loadable(names: Iterable[str]) -> set[str]:
-    """Parameters, as all of vLLM's loaders would name them. Latent attention works two out for itself."""
-    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith((".W_UV", ".W_UK_T"))}
+    """Parameters, as all of vLLM's loaders would name them. It works out FP8's scales and two of latent attention's."""
+    derived = (".W_UV", ".W_UK_T", "_scale", "_scale_inv")
+    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith(derived)}
 
 
 class VllmEngine:

@@ -50,7 +50,13 @@ class Chunk:
         self.cut: Cut | None = None
 
     def forward(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, buffer: Tensor
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        recorded: Tensor | None,
+        given: Tensor | None,
+        buffer: Tensor,
     ) -> Scores:
         request, ranks, tokens = self.request, self.request.ranks, len(hidden)
         take = partial(sparse.products, hidden, weight)
@@ -89,7 +95,7 @@ class Chunk:
         ]
         self.kept_mass, weighted, target, outside = ranks.sum(torch.stack(totals))
         self.mean_level = weighted / self.kept_mass
-        top_logits, top_ids = self._top(logits) if request.top_logprobs else (None, None)
+        top_logits, top_ids = self._top(logits, given) if request.top_logprobs else (None, None)
         return Scores(
             ((target - self.kept_shift) * request.scale - self.kept_mass.log()).float(),
             outside > 0,
@@ -166,8 +172,12 @@ class Chunk:
         hits = (listed.columns + self.request.first_id == targets[listed.rows]).float()
         return self.target.where(self.owns & (listed.row_sums(hits, len(targets))[self.target.rows] == 0))
 
-    def _top(self, logits: Logits) -> tuple[Tensor, Tensor]:
+    def _top(self, logits: Logits, given: Tensor | None) -> tuple[Tensor, Tensor]:
         ranks, count = self.request.ranks, self.request.top_logprobs
+        if given is not None:
+            self.top_ids, (rows, columns, places) = given, self._own(given)
+            values = self.shift.new_zeros(given.shape).index_put_((rows, places), logits.at(rows, columns).values)
+            return ranks.sum(values), given.clone()
         values, columns = logits.largest(count)
         values, places = ranks.gather(values, 1).topk(count)
         self.top_ids = ranks.gather(columns + self.request.first_id, 1).gather(1, places)

@@ -31,6 +31,7 @@ def token_logprobs(
     unfiltered: bool = False,
     entropy: bool = False,
     top_logprobs: int = 0,
+    top_ids: Tensor | None = None,
     kept_ids: Tensor | None = None,
     float32: bool = False,
 ) -> Scores:
@@ -38,13 +39,21 @@ def token_logprobs(
 
     Rows from `vocab_size` on are padding. With `sequence_parallel`, `hidden` is this rank's T / TP tokens.
     `unfiltered`, `entropy` and `top_logprobs` ask for those fields of the result. `float32` multiplies in float32.
+    With `top_ids` [T, k], `top_logprobs` are of those, and not of the likeliest.
     `kept_ids` [T, K], padded with −1, replaces the filter for each token that has any.
     """
     ranks = Ranks(group)
     vocab_size = len(weight) * ranks.size if vocab_size is None else vocab_size
     _check_sampling(temperature, top_k, top_p)
     hidden = ranks.share(hidden, sequence_parallel)
-    _check_tensors(hidden, weight, targets, kept_ids, vocab_size, top_logprobs, ranks.size)
+    _check_tensors(hidden, weight, targets, {"kept_ids": kept_ids, "top_ids": top_ids})
+    top_logprobs = top_logprobs if top_ids is None else top_ids.shape[1]
+    _check_ids(
+        targets if top_ids is None else torch.cat([targets, top_ids.flatten()]),
+        vocab_size,
+        top_logprobs,
+        len(weight) * ranks.size,
+    )
     if float32:
         hidden, weight = hidden.float(), weight.float()
     top_k = top_k if top_k and 0 < top_k < vocab_size else None
@@ -54,7 +63,8 @@ def token_logprobs(
     )
 
     def score(rows: Tensor | slice, recorded: Tensor | None) -> Scores:
-        return Scores(*_Score.apply(hidden[rows], weight, targets[rows].long(), recorded, request))
+        given = None if top_ids is None else top_ids[rows].long()
+        return Scores(*_Score.apply(hidden[rows], weight, targets[rows].long(), recorded, given, request))
 
     if kept_ids is None:
         return score(slice(None), None)
@@ -71,7 +81,13 @@ def token_logprobs(
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, recorded: Tensor | None, request: Request
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        recorded: Tensor | None,
+        given: Tensor | None,
+        request: Request,
     ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
@@ -84,8 +100,8 @@ class _Score(torch.autograd.Function):
         for start in range(0, len(hidden), ctx.step):
             rows = slice(start, start + ctx.step)
             ctx.chunks.append(Chunk(request, len(weight)))
-            kept = None if recorded is None else recorded[rows]
-            scores.append(ctx.chunks[-1].forward(hidden[rows], weight, targets[rows], kept, buffer))
+            kept, top = (None if ids is None else ids[rows] for ids in (recorded, given))
+            scores.append(ctx.chunks[-1].forward(hidden[rows], weight, targets[rows], kept, top, buffer))
         return tuple(scores[0].map(lambda *parts: torch.cat(parts), *scores[1:]) if scores else _empty(hidden, request))
 
     @staticmethod
@@ -104,7 +120,7 @@ class _Score(torch.autograd.Function):
             rows = slice(index * ctx.step, (index + 1) * ctx.step)
             totals = (None if to_hidden is None else to_hidden[rows], None if to_weight is None else to_weight[real])
             chunk.backward(hidden[rows], weight[real], of.map(lambda values, rows=rows: values[rows]), *totals, buffer)
-        return to_hidden, to_weight, None, None, None
+        return to_hidden, to_weight, None, None, None, None
 
 
 def _empty(hidden: Tensor, request: Request) -> Scores:
@@ -130,16 +146,18 @@ def _check_sampling(temperature: float, top_k: int | None, top_p: float) -> None
         raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
 
 
-def _check_tensors(
-    hidden: Tensor, weight: Tensor, targets: Tensor, kept_ids: Tensor | None, vocab_size: int, top: int, ranks: int
-) -> None:
+def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, tables: dict[str, Tensor | None]) -> None:
     if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
         shapes = [list(tensor.shape) for tensor in (hidden, weight, targets)]
         raise InputError(f"hidden, weight and targets must be [T, H], [V / TP, H] and [T], not {shapes}.")
-    if kept_ids is not None and (kept_ids.ndim != 2 or len(kept_ids) != len(targets)):
-        raise InputError(f"kept_ids must be [{len(targets)}, K], not {list(kept_ids.shape)}.")
-    if not 0 < vocab_size <= len(weight) * ranks:
-        raise InputError(f"vocab_size must be from 1 to the weight's {len(weight) * ranks} rows, not {vocab_size}.")
+    for name, ids in tables.items():
+        if ids is not None and (ids.ndim != 2 or len(ids) != len(targets)):
+            raise InputError(f"{name} must be [{len(targets)}, K], not {list(ids.shape)}.")
+
+
+def _check_ids(targets: Tensor, vocab_size: int, top: int, rows: int) -> None:
+    if not 0 < vocab_size <= rows:
+        raise InputError(f"vocab_size must be from 1 to the weight's {rows} rows, not {vocab_size}.")
     if not 0 <= top <= vocab_size:
         raise InputError(f"top_logprobs must be from 0 to the vocabulary's {vocab_size}, not {top}.")
     inside = ((targets >= 0) & (targets < vocab_size)).all()

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 from nemo_rl_mg.kernels.ranks import Ranks
 
 NUMBERED = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+Read = Callable[[Tensor], Tensor]  # what to export in a parameter's place, in the same shape
 
 
 def stored_names(task: Any) -> list[str]:
@@ -43,7 +45,7 @@ class Experts:
             (stage, names, *kind) for stage, kinds in enumerate(stages) for names, kind in kinds.items()
         ]
 
-    def export(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    def export(self, device: torch.device, read: Read) -> Iterator[tuple[str, Tensor]]:
         peers, slices = self._peers.size, self._slices.size
         for stage, names, count, (rows, columns), dtype in self._everywhere:
             splits_columns = "down_proj" in names[0]
@@ -52,7 +54,8 @@ class Experts:
             for start in range(0, count, step):
                 places = range(start, min(start + step, count))
                 block: Any = [
-                    weight.detach().unflatten(0, (len(names), -1)) for weight in self._local[names][start : places.stop]
+                    read(weight).detach().unflatten(0, (len(names), -1))
+                    for weight in self._local[names][start : places.stop]
                 ]
                 if not block:
                     block = torch.empty(peers * len(places), len(names), *whole, dtype=dtype, device=device)

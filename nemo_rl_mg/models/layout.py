@@ -56,6 +56,7 @@ def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
 def describe(recipe: Recipe) -> str:
     sizes = {size: getattr(recipe.parallel, size) for size in SIZES} | {"data": recipe.data_parallel}
     split = "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
+    split += ", fully sharded" * recipe.parallel.fully_sharded
     return f"{recipe.trainer_ranks} rank{'s' * (recipe.trainer_ranks > 1)}{split}"
 
 
@@ -98,6 +99,8 @@ def _objections(parallel: Parallel, ranks: int, shape: Shape) -> Iterator[str]:
             if total % size:
                 product = " × ".join(f"parallel.{key}" for key in keys)
                 yield f"{product} is {size}, which does not divide {name}, {total}"
+    if parallel.fully_sharded and parallel.tensor * parallel.pipeline * parallel.expert_tensor > 1:
+        yield "parallel.fully_sharded goes only with data, context and expert parallelism"
     stages, split = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
     if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
         yield "parallel.virtual_pipeline needs parallel.pipeline above 1"

@@ -66,6 +66,8 @@ def megatron_options(recipe: Recipe, layers: int, hybrid_pattern: str | None) ->
     }
     if parallel.pipeline > 1:
         options |= _stages(layers_per_stage(parallel, layers), hybrid_pattern)
+    if model.lora and "experts" in model.lora.targets:
+        options |= {"moe_grouped_gemm": False}  # so that each expert has an adapter, as on a CPU
     if model.recompute_activations:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return options | ({} if uses_transformer_engine(recipe) else PORTABLE)

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 
-def write_random_model(folder: Path, config: dict[str, Any], files: list[Path]) -> None:
-    """With copies of the `files`. The same config always gives the same weights."""
+def write_random_model(folder: Path, config: dict[str, Any], files: list[Path], seed: int = 0) -> None:
+    """With copies of the `files`. The same config and seed always give the same weights."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     model.save_pretrained(folder)
     for file in files:

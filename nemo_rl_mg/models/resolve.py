@@ -5,9 +5,12 @@ from typing import Any
 
 from nemo_rl_mg.compat.bridge import is_installed
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.roles import blaming, recipe_of
+from nemo_rl_mg.config.schema import Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of, tested_families
+from nemo_rl_mg.models.fp8 import check_fp8
 from nemo_rl_mg.models.layout import check_generator_layout, check_layout
 from nemo_rl_mg.models.shape import Shape
 
@@ -33,6 +36,7 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
     shape = shape_of(recipe)
     check_layout(recipe, shape)
     check_generator_layout(recipe, shape)
+    _check_lora(recipe)
     recipe = recipe.but(
         cluster=recipe.cluster.but(device=_device(recipe)) if here else _fill(recipe.cluster, device="cuda")
     )
@@ -54,6 +58,7 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
             recipe.train, tokens_per_microbatch=(8192 if on_gpu else 1024) * recipe.parallel.context, packing=is_tested
         ),
     )
+    check_fp8(recipe, has_transformer_engine=uses_transformer_engine(recipe) if here else on_gpu)
     generation, top_k = recipe.generation, recipe.generation.top_k
     if generation.backend == "transformers" and (
         generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
@@ -61,7 +66,7 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
         raise InputError(
             "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
         )
-    can_replay = generation.backend == "vllm" and shape.experts > 0
+    can_replay = recipe.generates and generation.backend == "vllm" and shape.experts > 0
     can_share = recipe.train.packing and recipe.parallel.context == 1
     for key, value, is_possible, need in (
         ("generation.replay_routes", generation.replay_routes, can_replay, "an MoE and generation.backend=vllm"),
@@ -80,6 +85,16 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
     )
 
 
+def resolve_roles(recipe: Recipe, here: bool = True) -> dict[Role, Recipe]:
+    """The recipe of each model in the run. The policy's must be resolved."""
+    recipes: dict[Role, Recipe] = {"policy": recipe}
+    for role in recipe.roles[1:]:
+        own = recipe_of(role, recipe)
+        with blaming(role):
+            recipes[role] = resolve(own, here)
+    return recipes
+
+
 def longest_prompt(recipe: Recipe) -> int:
     length, asked = shape_of(recipe).max_tokens, recipe.data.max_prompt_tokens
     if (asked or 1) + recipe.generation.max_new_tokens > length:
@@ -87,6 +102,17 @@ def longest_prompt(recipe: Recipe) -> int:
             f"generation.max_new_tokens and data.max_prompt_tokens together must fit in the model's {length} tokens."
         )
     return asked or length - recipe.generation.max_new_tokens
+
+
+def _check_lora(recipe: Recipe) -> None:
+    if not (lora := recipe.model.lora):
+        return
+    if lora.rank % recipe.parallel.tensor:
+        raise InputError(f"parallel.tensor must divide model.lora.rank, {lora.rank}.")
+    if recipe.parallel.fully_sharded:
+        raise InputError("model.lora can't be used with parallel.fully_sharded.")
+    if recipe.parallel.expert_tensor > 1 and "experts" in lora.targets:
+        raise InputError("model.lora.targets has experts, which needs parallel.expert_tensor=1.")
 
 
 def _fill(section: Any, **values: Any) -> Any:

@@ -11,7 +11,7 @@ class Weight:
     rows: int
     columns: int = 1
     split: Literal["rows", "columns"] | None = None  # between the tensor-parallel ranks
-    kind: str = ""  # "attention", "mlp", "experts" or "mamba" for a projection; "router"; "embedding"
+    kind: str = ""  # one of LoRA's targets, "router" or "embedding"
     is_float32: bool = False
 
     @property
@@ -70,11 +70,13 @@ def _latent_attention(config: Config) -> Block:
     hidden, heads, rope = config["hidden_size"], config["num_attention_heads"], config["qk_rope_head_dim"]
     queries, values = heads * (config["qk_nope_head_dim"] + rope), heads * config["v_head_dim"]
     query_rank, rank, keys = config.get("q_lora_rank") or 0, config["kv_lora_rank"], queries - heads * rope + values
-    shapes = [(query_rank, hidden), (queries, query_rank)] if query_rank else [(queries, hidden)]
     weights = (
         Weight(hidden),
         Weight(hidden, values, "columns", "attention"),
-        *(Weight(*shape, "rows", "attention") for shape in (*shapes, (rank + rope, hidden), (keys, rank))),
+        *[Weight(query_rank, hidden, "rows")] * bool(query_rank),
+        Weight(queries, query_rank or hidden, "rows", "attention"),
+        Weight(rank + rope, hidden, "rows"),
+        Weight(keys, rank, "rows", "attention"),
         *(Weight(size) for size in (query_rank, rank) if size),
     )
     return Block(weights, 2 * (hidden + query_rank + rank + queries) + 3 * values, rank + rope)
@@ -92,7 +94,7 @@ def _mamba(config: Config) -> Block:
         Weight(inner + mixed + heads, hidden, "rows", "mamba"),
         Weight(hidden),
         Weight(inner, split="rows"),
-        Weight(hidden, inner, "columns", "mamba"),
+        Weight(hidden, inner, "columns"),
     )
     return Block(weights, 2 * hidden + mixed + 4 * inner, state=inner * state + 3 * mixed)
 
@@ -104,11 +106,11 @@ def _delta_net(config: Config) -> Block:
     mixed = inner + 2 * config["linear_num_key_heads"] * key_size
     weights = (
         *[Weight(heads, split="rows")] * 2,
-        Weight(inner + mixed + 2 * heads, hidden, "rows", "mamba"),
+        Weight(inner + mixed + 2 * heads, hidden, "rows"),
         Weight(hidden),
         Weight(mixed, width, "rows"),
         Weight(size),
-        Weight(hidden, inner, "columns", "mamba"),
+        Weight(hidden, inner, "columns"),
     )
     saved = 2 * hidden + 3 * mixed + 2 * heads * key_size + 6 * inner
     return Block(weights, saved, state=inner * key_size + (width - 1) * mixed)

@@ -10,7 +10,7 @@ from nemo_rl_mg.models.resolve import resolve, shape_of
 from nemo_rl_mg.planning.plan import Plan, make_plan
 
 # Each costs more time than the one before.
-SAVINGS = ([], ["model.recompute_activations=true"], ["model.recompute_activations=true", "optimizer.on_host=true"])
+SAVINGS = ["model.recompute_activations=true", "optimizer.on_host=true"]
 
 
 def layouts_that_fit(recipe: Recipe) -> list[list[str]]:
@@ -22,7 +22,7 @@ def layouts_that_fit(recipe: Recipe) -> list[list[str]]:
     if engine is None:
         return []
     layouts, found = list(_layouts(recipe)), dict[tuple[str, ...], list[str]]()
-    for savings in SAVINGS:
+    for savings in (SAVINGS[:count] for count in range(len(SAVINGS) + 1)):
         for layout in layouts:
             if (plan := _try(recipe, [*layout, *savings, *engine])) and plan.fits:
                 found.setdefault(tuple(layout), [*layout, *savings, *engine])
@@ -36,14 +36,17 @@ def _layouts(recipe: Recipe) -> Iterator[list[str]]:
 
     asked = recipe.parallel
     layouts = valid_layouts(
-        asked.but(virtual_pipeline=1, layers_per_stage=None), recipe.trainer_ranks, shape_of(recipe)
+        asked.but(virtual_pipeline=1, layers_per_stage=None, fully_sharded=False),
+        recipe.trainer_ranks,
+        shape_of(recipe),
     )
     for layout in sorted(layouts, key=cost):
         is_plain = layout.expert_tensor == 1 and layout.context in (1, asked.context)
         if is_plain and layout.tensor <= recipe.cluster.devices_per_node:
             changed = [size for size in SIZES if getattr(layout, size) != getattr(asked, size)]
             even = ["parallel.layers_per_stage=null"] * bool(asked.layers_per_stage)
-            yield [f"parallel.{size}={getattr(layout, size)}" for size in changed] + even
+            whole = ["parallel.fully_sharded=false"] * (asked.fully_sharded and layout.tensor * layout.pipeline > 1)
+            yield [f"parallel.{size}={getattr(layout, size)}" for size in changed] + even + whole
 
 
 def _try(recipe: Recipe, overrides: list[str]) -> Plan | None:

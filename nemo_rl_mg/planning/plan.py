@@ -1,16 +1,18 @@
 """What each device and host holds in each phase of a step."""
 
 import logging
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.resolve import resolve_roles
 from nemo_rl_mg.planning.model import ModelMemory, Parts
 
 GIB = 2**30
 PHASES = ("generate", "sync", "train")
-EXACT = ("weights", "gradients", "optimizer")
+STATE = ("weights", "gradients", "optimizer")
 CONTEXT_BYTES = 2 * GIB  # CUDA's and NCCL's own, in each process on a GPU
 ENGINE_WORKSPACE_BYTES = 4 * GIB  # vLLM's activations and graphs
 
@@ -25,6 +27,11 @@ class Plan:
     hosts: list[Phases]  # also in the phase "save"
     sequences: int  # of the greatest length, that an engine's cache has room for
     sequence_tokens: int
+
+    @property
+    def exact(self) -> tuple[str, ...]:
+        """The parts that are no estimates."""
+        return () if self.recipe.parallel.fully_sharded else STATE
 
     @property
     def peak(self) -> int:
@@ -45,26 +52,35 @@ class Plan:
 
 def make_plan(recipe: Recipe) -> Plan:
     """The recipe must be resolved."""
-    model, shares = ModelMemory(recipe), not recipe.generation.dedicated_devices
+    models = {role: ModelMemory(own, role != "teacher") for role, own in resolve_roles(recipe, here=False).items()}
+    model, shares = models["policy"], recipe.generates and not recipe.generation.dedicated_devices
     context = Parts(overhead=CONTEXT_BYTES * (recipe.cluster.device == "cuda"))
     buckets = Parts(buckets=2 * max(int(recipe.generation.bucket_mib * 2**20), model.largest_tensor))
     weights, cache, sequences = _engine(recipe, model)
-    engine = {"generate": weights + cache + context, "sync": weights + context, "train": context}
+    engine = {"generate": weights + cache + context, "sync": weights + context, "train": context, "load": context}
     if recipe.cluster.device == "cpu" or recipe.generation.backend != "vllm":  # it frees nothing when it sleeps
         engine["train"] = weights + context
 
-    devices, hosts = [], []
-    for rank in model.ranks():
-        device, host = _trainer(rank, offloads=shares and bool(recipe.generation.offload))
-        device["sync"] += buckets + Parts(workspace=2 * model.largest_tensor)
-        devices.append({phase: device[phase] + context + (engine[phase] if shares else Parts()) for phase in PHASES})
-        hosts.append(host)
+    devices: list[Phases] = [defaultdict(Parts) for _ in range(recipe.trainer_ranks)]
+    hosts: list[Phases] = [defaultdict(Parts) for _ in range(recipe.trainer_ranks)]
+    for role, memory in models.items():
+        for device, host, rank in zip(devices, hosts, memory.ranks(), strict=True):
+            on_device, on_host = _trainer(rank, role, offloads=shares and bool(recipe.generation.offload))
+            for place, phases in ((device, on_device), (host, on_host)):
+                for phase, parts in phases.items():
+                    if recipe.generates or phase not in ("generate", "sync"):
+                        place[phase] += parts if role == "policy" else Parts({role: parts.total()})
+    for device in devices:
+        for phase, parts in device.items():
+            parts.update(overhead=context["overhead"] * len(models))
+            parts.update(engine[phase] if shares else {})
+            parts.update(buckets + Parts(workspace=2 * model.largest_tensor) if phase == "sync" else {})
     dedicated = dict.fromkeys(PHASES, engine["generate"]) | {"sync": engine["generate"] + buckets}
     devices += [dedicated] * recipe.generation.dedicated_devices
 
     size = recipe.cluster.devices_per_node
     nodes = [hosts[start : start + size] for start in range(0, recipe.devices, size)]
-    hosts = [{phase: sum((one[phase] for one in node), Parts()) for phase in (*PHASES, "save")} for node in nodes]
+    hosts = [{phase: sum((one[phase] for one in node), Parts()) for phase in hosts[0]} for node in nodes]
     return Plan(recipe, model.parameters, devices, hosts, sequences, model.longest_sequence)
 
 
@@ -79,25 +95,28 @@ def _engine(recipe: Recipe, model: ModelMemory) -> tuple[Parts, Parts, int]:
     weights, one = Parts(engine_weights=model.engine_weights()), model.engine_cache()
     groups = -(-recipe.train.prompts_per_step * recipe.generation.tensor_parallel // recipe.generator_devices)
     sequences, workspace = groups * recipe.generation.samples_per_prompt, 0
-    if recipe.cluster.device == "cuda" and recipe.generation.backend == "vllm":
+    if recipe.generates and recipe.cluster.device == "cuda" and recipe.generation.backend == "vllm":
         workspace = ENGINE_WORKSPACE_BYTES
         room = recipe.generation.memory_share * recipe.cluster.device_memory_gib * GIB - weights.total() - workspace
         sequences = max(0, int(room // one.total()))
-    return weights, Parts({name: size * sequences for name, size in one.items()}, workspace=workspace), sequences
+    return weights, Parts({name: size * sequences for name, size in one.items()} | {"workspace": workspace}), sequences
 
 
-def _trainer(rank: Parts, offloads: bool) -> tuple[Phases, Phases]:
+def _trainer(rank: Parts, role: str, offloads: bool) -> tuple[Phases, Phases]:
     """On its device, and on its host."""
 
     def only(*names: str) -> Parts:
         return Parts({name: rank[name] for name in names})
 
-    state, resting = only(*EXACT), only("reference") + Parts(optimizer=rank["optimizer_on_host"])
-    device = {"generate": state, "sync": state.copy(), "train": state + only("activations", "workspace")}
+    state, resting = only(*STATE), only("reference") + Parts(optimizer=rank["optimizer_on_host"])
+    device = {"generate": state, "sync": state, "train": state + only("activations", "workspace")}
     host = dict.fromkeys(PHASES, resting) | {"train": resting + Parts(gradients=rank["optimizer_on_host"] // 3)}
     if offloads:
-        device |= {"generate": Parts(), "sync": only("weights")}
-        host |= {"generate": resting + only("weights", "optimizer"), "sync": resting + only("optimizer")}
-    # Each rank gathers its optimizer's shards, and a copy of the rest waits to be written.
-    shard = rank["optimizer"] + rank["optimizer_on_host"]
-    return device, host | {"save": resting + Parts(checkpoint=12 * rank["trained"] + shard + rank["weights"])}
+        device["generate"], host["generate"] = Parts(), resting + only("weights", "optimizer")
+        sending = only("weights") if role == "policy" else Parts()
+        device["sync"], host["sync"] = sending, host["generate"] - sending
+    if rank["whole_weights"]:  # they are read before they are sharded
+        device = {"load": Parts(weights=rank["whole_weights"])} | device
+    # Each rank gathers the optimizer's state, and a copy of its share waits to be written.
+    copy = rank["optimizer"] + rank["optimizer_on_host"] + rank["weights"] * bool(rank["gathered"])
+    return device, host | {"save": resting + Parts(checkpoint=rank["gathered"] + copy)}

@@ -8,7 +8,7 @@ from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.models.resolve import resolve
 from nemo_rl_mg.planning.layouts import layouts_that_fit
 from nemo_rl_mg.planning.model import ASSUMED_PROMPT_TOKENS
-from nemo_rl_mg.planning.plan import EXACT, GIB, Phases, Plan, make_plan
+from nemo_rl_mg.planning.plan import GIB, Phases, Plan, make_plan
 
 
 def answer(recipe: Recipe, as_json: bool) -> str:
@@ -27,7 +27,7 @@ def _as_data(plan: Plan, layouts: list[list[str]]) -> dict[str, Any]:
         "device_memory_gib": plan.recipe.cluster.device_memory_gib,
         "engine_sequences": plan.sequences,
         "layouts_that_fit": layouts,
-        "estimated": sorted(names - set(EXACT)),
+        "estimated": sorted(names - set(plan.exact)),
         "devices": plan.devices,
         "hosts": plan.hosts,
     }
@@ -38,13 +38,13 @@ def _as_text(plan: Plan, layouts: list[list[str]]) -> str:
     lines = [
         f"{recipe.model.name}: {plan.parameters:,} parameters in {recipe.model.dtype}",
         f"{recipe.devices} {recipe.cluster.device} devices. The trainer has {describe(recipe)}.",
-        *_table("Device", plan.devices[:ranks]),
-        *_table("Device", plan.devices[ranks:], first=ranks),
-        *_table("Host", plan.hosts),
+        *_table("Device", plan.devices[:ranks], plan.exact),
+        *_table("Device", plan.devices[ranks:], plan.exact, first=ranks),
+        *_table("Host", plan.hosts, ()),
         "",
         "Each is the fullest of its kind. ~ marks an estimate.",
     ]
-    if plan.sequences:
+    if plan.sequences and recipe.generates:
         lines.append(f"An engine's cache holds {plan.sequences:,} sequences of {plan.sequence_tokens:,} tokens.")
     if recipe.data.max_prompt_tokens is None:
         lines.append(f"Prompts are taken to have up to {ASSUMED_PROMPT_TOKENS:,} tokens. Set data.max_prompt_tokens.")
@@ -54,12 +54,12 @@ def _as_text(plan: Plan, layouts: list[list[str]]) -> str:
     return "\n".join([*lines, *(f"  {' '.join(overrides)}" for overrides in layouts)])
 
 
-def _table(kind: str, places: list[Phases], first: int = 0) -> list[str]:
+def _table(kind: str, places: list[Phases], exact: tuple[str, ...], first: int = 0) -> list[str]:
     if not places:
         return []
     index, phases = max(enumerate(places, first), key=lambda item: sorted(p.total() for p in item[1].values())[::-1])
     names = dict.fromkeys(name for parts in reversed(phases.values()) for name in +parts)
-    rows = {"~" * (name not in EXACT) + name.replace("_", " "): [p[name] for p in phases.values()] for name in names}
+    rows = {"~" * (name not in exact) + name.replace("_", " "): [p[name] for p in phases.values()] for name in names}
     rows["~total"] = [parts.total() for parts in phases.values()]
     cells = {name: [f"{size / GIB:.2f}" if size else "-" for size in sizes] for name, sizes in rows.items()}
     header = {f"{kind} {index}, GiB": list(phases)}

@@ -8,13 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core import dist_checkpointing
 
 from nemo_rl_mg.compat.megatron_saving import snapshot
 from nemo_rl_mg.compat.torch_checkpoints import running_no_code
 from nemo_rl_mg.errors import RunError
-from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.policy.optimizer import Optimizer
 
@@ -22,13 +20,13 @@ from nemo_rl_mg.policy.optimizer import Optimizer
 class Saver:
     """Writes from a copy on the host, while training goes on."""
 
-    def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
         self._group, self._thread = dist.new_group(backend="gloo"), ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def start(self, folder: Path) -> None:
-        write = snapshot(_sharded(self._model, self._optimizer, is_loading=False), folder, self._group)
+        write = snapshot(self._optimizer.to_save(is_loading=False), folder, self._group)
         steps = max([0, *(int(group.get("step", 0)) for part in self._optimizer.parts for group in part.param_groups)])
         self._writing = self._thread.submit(self._write, write, folder, self._optimizer.updates, steps)
 
@@ -54,40 +52,15 @@ class Saver:
 
 
 @torch.no_grad()
-def load(folder: Path, model: Model, optimizer: Optimizer | None) -> None:
+def load(folder: Path, optimizer: Optimizer) -> None:
+    optimizer.restore(read(folder, optimizer.to_save(is_loading=True)))
+    counts = manifest.read(folder)
+    optimizer.updates = counts["updates"]
+    for part in optimizer.parts:
+        for group in part.param_groups:
+            group["step"] = counts["adam_steps"]
+
+
+def read(folder: Path, wanted: dict[Any, Any]) -> dict[Any, Any]:
     with running_no_code():
-        loaded = dist_checkpointing.load(_sharded(model, optimizer, is_loading=True), str(folder))
-    for index, chunk in enumerate(model.chunks):
-        own = chunk.state_dict(keep_vars=True)
-        for name, tensor in loaded["model"][index].items():
-            own[name].copy_(tensor)
-    if optimizer is not None:
-        counts = manifest.read(folder)
-        optimizer.updates = counts["updates"]
-        for index, part in enumerate(optimizer.parts):
-            part.load_parameter_state_from_fully_reshardable(loaded["optimizer"][index])
-            for group in part.param_groups:
-                group["step"] = counts["adam_steps"]
-
-
-def _sharded(model: Model, optimizer: Optimizer | None, is_loading: bool) -> dict[str, Any]:
-    """Tensors alone. Megatron would add objects that belong to one layout, or to Transformer Engine."""
-    metadata = {
-        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
-        "singleton_local_shards": False,
-        "distrib_optim_sharding_type": "fully_reshardable",
-    }
-    chunks = [chunk.sharded_state_dict(metadata=metadata).items() for chunk in model.chunks]
-    kinds = ShardedTensor | ShardedTensorFactory
-    weights = {
-        index: {name: part for name, part in chunk if isinstance(part, kinds)} for index, chunk in enumerate(chunks)
-    }
-    state = {}
-    for index, part in enumerate(optimizer.parts if optimizer else []):
-        if not part.optimizer.state:  # it has not stepped yet
-            part.load_state_dict(part.state_dict())
-            for moments in part.optimizer.state.values():
-                for moment in moments.values():
-                    moment.zero_()
-        state[index] = part.sharded_param_state_fully_reshardable(weights, is_loading, metadata)
-    return {"model": weights, "optimizer": state}
+        return dict(dist_checkpointing.load(wanted, str(folder)))

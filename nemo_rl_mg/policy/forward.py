@@ -13,6 +13,7 @@ from torch import Tensor
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
 from nemo_rl_mg.kernels import Scores, token_logprobs
+from nemo_rl_mg.models.value_head import ValueHead
 from nemo_rl_mg.policy.microbatch import Microbatch
 from nemo_rl_mg.policy.routers import Routers
 
@@ -70,19 +71,20 @@ def _score(
     if output_layer.sequence_parallel:
         # The kernel sums the gradient over the ranks, for the scored tokens alone.
         hidden_states = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
-    weight = output_layer.weight if output_weight is None else output_weight
-    hidden = hidden_states.flatten(0, 1)[microbatch.scored]
-    group = parallel_state.get_tensor_model_parallel_group()
-    recorded: dict[str, Any] = (
-        {"kept_ids": microbatch.batch["kept_ids"][microbatch.slots]} if "kept_ids" in microbatch.batch else {}
-    )
-    scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **recorded | scoring)
+    hidden, batch = hidden_states.flatten(0, 1)[microbatch.scored], microbatch.batch
+    if isinstance(output_layer, ValueHead):
+        scores = Scores(values := output_layer(hidden), torch.zeros_like(values, dtype=torch.bool))
+    else:
+        weight = output_layer.weight if output_weight is None else output_weight
+        ids: dict[str, Any] = {name: batch[name][microbatch.slots] for name in ("kept_ids", "top_ids") if name in batch}
+        group = parallel_state.get_tensor_model_parallel_group()
+        scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **ids | scoring)
     if parallel_state.get_context_parallel_world_size() == 1:
         return scores
 
     def whole(values: Tensor) -> Tensor:
         """Each rank then computes the same loss, and its gradient flows back to that rank's own tokens."""
-        spread = values.new_zeros(microbatch.batch.response_tokens, *values.shape[1:])
+        spread = values.new_zeros(batch.response_tokens, *values.shape[1:])
         spread = spread.index_put((microbatch.slots,), values)
         return reduce_from_tensor_model_parallel_region(spread, parallel_state.get_context_parallel_group())
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nemo_rl_mg import files
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import RecipeSource, load_recipe
+from nemo_rl_mg.config import Recipe, RecipeSource, load_recipe
+from nemo_rl_mg.config.schema import Role
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import wait
 from nemo_rl_mg.errors import InputError
@@ -28,16 +29,24 @@ Folder = str | os.PathLike[str]
 class Policy:
     """A Megatron model and its optimizer, in Ray actors. Use it in a `with` block, which ends them."""
 
-    def __init__(self, recipe: RecipeSource, overrides: Iterable[str] = (), *, cluster: Cluster | None = None) -> None:
-        self.recipe = cluster.recipe if cluster else resolve(load_recipe(recipe, overrides))
-        self._shape = shape_of(self.recipe)
+    def __init__(
+        self,
+        recipe: RecipeSource,
+        overrides: Iterable[str] = (),
+        *,
+        cluster: Cluster | None = None,
+        role: Role = "policy",
+    ) -> None:
+        """A run gives each of its models the `cluster` that they share, and a resolved recipe."""
+        self.recipe = recipe if cluster and isinstance(recipe, Recipe) else resolve(load_recipe(recipe, overrides))
+        self.shape = shape_of(self.recipe)
         self._offloaded: tuple[str, ...] = ()
         with ExitStack() as exits:
             if cluster is None:
                 hub.fetch(self.recipe.model.name)
                 cluster = exits.enter_context(Cluster(self.recipe))
-            self.workers = cluster.trainers
-            ranks = [(self.recipe, cluster.store, rank) for rank in range(len(self.workers))]
+            self.workers = cluster.trainers(role)
+            ranks = [(self.recipe, role, cluster.store, rank) for rank in range(len(self.workers))]
             wait(self.workers.submit("start", launch.start_worker, ranks))
             exits.callback(self.workers.kill)
             self._shards: list[tuple[int, bool]] = self.workers.call("shard")
@@ -57,17 +66,23 @@ class Policy:
 
         With `unfiltered`, under the temperature alone. With `reference`, under that and the initial weights.
         """
-        if reference and not self.recipe.algorithm.kl_coef:
+        if reference and not (self.recipe.algorithm.kl_coef or self.recipe.model.lora):
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
-        plan, results = self._dispatch("logprobs", batch, reference, unfiltered)
-        rows: dict[int, Tensor] = {}
-        for (shard, answers), values in zip(self._shards, results, strict=True):
-            if answers:
-                sequences = torch.cat(plan[shard])
-                rows.update(
-                    zip(sequences.tolist(), values.split(batch.response_lengths[sequences].tolist()), strict=False)
-                )
-        return torch.cat([torch.empty(0), *(rows[sequence] for sequence in range(len(batch)))])
+        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
+        return self.scores(batch, reference=reference, top_ids=None, **options).logprobs
+
+    def scores(self, batch: Batch, *, reference: bool = False, **options: Any) -> Scores:
+        """Of each response token. `options` are those of `token_logprobs`, in the place of the recipe's."""
+        plan, results = self._dispatch("scores", batch, reference, options)
+        answers = {shard: result for (shard, answers), result in zip(self._shards, results, strict=True) if answers}
+        order = torch.cat([sequences for shard in answers for sequences in plan[shard]])
+
+        def in_order(*parts: Tensor) -> Tensor:
+            rows = torch.cat(parts).split(batch.response_lengths[order].tolist())
+            return torch.cat([parts[0][:0], *(rows[place] for place in order.argsort().tolist())])
+
+        first, *others = answers.values()
+        return first.map(in_order, *others)
 
     def update(self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False) -> dict[str, float]:
         """One optimizer step on the mean of `loss(scores, microbatch)`, which gives a value for each response token.
@@ -76,17 +91,13 @@ class Policy:
         the rest. If the batch has the per-token field `loss_weights`, the weighted sum takes the place of the mean.
         `unfiltered` and `entropy` add those fields to the scores.
         """
-        tokens = batch.response_tokens
-        if "loss_weights" not in batch:
-            batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
-        _, results = self._dispatch("update", batch, loss, {"unfiltered": unfiltered, "entropy": entropy})
-        sums: Any = Counter()
-        for result in results:
-            sums.update(result.pop("sums"))
-        totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")} | {
-            "scored_samples": len(batch)
-        }
-        return totals | {name: total / tokens for name, total in sums.items()} | results[0]
+        return self._apply(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, steps=True)
+
+    def evaluate(
+        self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False
+    ) -> dict[str, float]:
+        """The metrics of `update`, with no backward pass and no step."""
+        return self._apply(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, steps=False)
 
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
@@ -104,6 +115,13 @@ class Policy:
         """The weights as a Hugging Face folder, with the tokenizer."""
         with files.new_folder(Path(folder).absolute(), replace) as draft:
             self.workers.call("export", draft)
+
+    def export_adapter(self, folder: Folder, *, replace: bool = False) -> None:
+        """The LoRA adapters alone, as a folder that PEFT loads."""
+        if not self.recipe.model.lora:
+            raise InputError("There is no adapter without model.lora.")
+        with files.new_folder(Path(folder).absolute(), replace) as draft:
+            self.workers.call("export_adapter", draft)
 
     @contextmanager
     def offloaded(self, *parts: str) -> Iterator[None]:
@@ -126,10 +144,23 @@ class Policy:
         yield
         self.workers.call("finish_profile", Path(folder).absolute())
 
+    def _apply(self, batch: Batch, loss: Loss, scoring: dict[str, bool], steps: bool) -> dict[str, float]:
+        tokens = batch.response_tokens
+        if "loss_weights" not in batch:
+            batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
+        _, results = self._dispatch("update", batch, loss, scoring, steps)
+        sums: Any = Counter()
+        for result in results:
+            sums.update(result.pop("sums"))
+        totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")} | {
+            "scored_samples": len(batch)
+        }
+        return totals | {name: total / tokens for name, total in sums.items()} | results[0]
+
     def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
-        if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self._shape.vocab_size:
-            raise InputError(f"The batch has token ids outside the model's 0 to {self._shape.vocab_size - 1}.")
-        bins = microbatch.plan(batch, self.recipe, self._shape)
+        if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self.shape.vocab_size:
+            raise InputError(f"The batch has token ids outside the model's 0 to {self.shape.vocab_size - 1}.")
+        bins = microbatch.plan(batch, self.recipe, self.shape)
         plan = [[torch.tensor(bin_, dtype=torch.long) for bin_ in shard] for shard in bins]
         shards = [self.workers.share([batch.select(sequences) for sequences in shard]) for shard in plan]
         return plan, self.workers.call_each(method, [(shards[shard], *arguments) for shard, _ in self._shards])

@@ -6,18 +6,21 @@ from typing import Any
 
 import torch
 
+from nemo_rl_mg.compat.megatron_adam import new_moments
+
 
 class HostState:
     """Megatron's own offload picks out tensors by `is_cuda`, so a CPU could never test it."""
 
     def __init__(self, parts: list[Any], device: torch.device) -> None:
         self._device = device
-        self._masters = [one for part in parts for group in part.shard_fp32_from_float16_groups for one in group]
+        copies = (getattr(part, "shard_fp32_from_float16_groups", []) for part in parts)  # FSDP's stay in its buffers
+        self._masters = [one for groups in copies for group in groups for one in group]
         for master in self._masters:
             master.data = master.data.cpu()
         for part in parts:
             for master in part.get_parameters():
-                part.optimizer.state[master] = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+                part.optimizer.state[master] = new_moments(master, torch.device("cpu"))
 
     @contextmanager
     def gradients_on_device(self) -> Iterator[None]:

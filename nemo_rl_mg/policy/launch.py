@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.schema import Parallel
+from nemo_rl_mg.config.schema import Parallel, Role
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
 
 
-def start_worker(recipe: Recipe, address: groups.Address, rank: int) -> Any:
+def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int) -> Any:
     runtime.prepare(recipe.cluster.device)
     from nemo_rl_mg.policy.worker import PolicyWorker
 
-    groups.join_world(address, "trainer", rank, recipe.trainer_ranks, recipe.cluster.device)
-    return PolicyWorker(recipe)
+    groups.join_world(address, role, rank, recipe.trainer_ranks, recipe.cluster.device)
+    return PolicyWorker(recipe, role)
 
 
 def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
@@ -36,5 +36,8 @@ def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
             mapped = torch.from_file(str(file), shared=True, size=parameter.numel(), dtype=parameter.dtype)
             parameter.data = mapped.view_as(parameter)
             file.unlink()
-        checkpoint.load(saved, model, None)
+        if recipe.model.lora:
+            model.import_weights()
+            model.choose_what_learns()
+        model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])
         write_folder(folder, model.export_weights(), model.folder, recipe.model.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 from nemo_rl_mg.batch import Batch, ragged_offsets
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.context import context_indices
+from nemo_rl_mg.models.fp8 import token_multiple
 from nemo_rl_mg.models.shape import Shape
 from nemo_rl_mg.policy.packing import plan_microbatches
 from nemo_rl_mg.policy.sharing import Copies, shared_lengths
@@ -57,7 +58,7 @@ def plan(batch: Batch, recipe: Recipe, shape: Shape) -> list[list[list[int]]]:
 
 def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.device) -> Microbatch:
     """An empty batch becomes a little padding, so that its rank still takes part in every collective."""
-    multiple = _pieces(recipe) * recipe.parallel.tensor
+    multiple = _pieces(recipe) * token_multiple(recipe)
     room = input_lengths(batch, recipe) if len(batch) else torch.tensor([multiple])
     if recipe.train.packing:
         room[-1] += -room.sum() % multiple
@@ -73,7 +74,7 @@ def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.devic
 
     # A place is computed where its original is. This rank has some of those that are their own.
     everywhere = torch.arange(bounds[-1])
-    shared = _shared(batch, recipe.parallel.tensor) if recipe.train.share_prompts and len(batch) else None
+    shared = _shared(batch, token_multiple(recipe)) if recipe.train.share_prompts and len(batch) else None
     originals = everywhere
     if shared:
         leader, length = (values.repeat_interleave(room) for values in shared)

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy.optimizer import Optimizer
 
 
 class Offload:
-    def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
         self._away: dict[str, list[tuple[UntypedStorage, int, Tensor | None]]] = {}
 
     def hold(self, parts: Sequence[str]) -> None:
@@ -32,14 +31,12 @@ class Offload:
 
     def _storages(self, part: str) -> Iterator[tuple[UntypedStorage, bool]]:
         """Each once, with whether its contents matter."""
-        weights = [parameter for chunk in self._model.chunks for parameter in chunk.parameters()]
+        weights = self._optimizer.weights()
         tensors = [(weight, True) for weight in weights]
         if part == "optimizer":
-            tensors = [(weight.main_grad, False) for weight in weights if hasattr(weight, "main_grad")]
-            for optimizer in self._optimizer.parts:
-                optimizer.zero_grad()
-                tensors += [(master, True) for master in optimizer.get_parameters()]
-                tensors += [(value, True) for state in optimizer.optimizer.state.values() for value in state.values()]
+            self._optimizer.megatron.zero_grad()
+            tensors = [(one, False) for one in self._optimizer.gradients()]
+            tensors += [(one, True) for one in self._optimizer.state()]
         # In float32 the optimizer's master weights are the model's own.
         seen = {0} | {weight.untyped_storage().data_ptr() for weight in weights if part == "optimizer"}
         for tensor, matters in tensors:

@@ -12,18 +12,27 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.models.dist_utils import prepare_existing_model_chunks_for_distributed_training
+from torch import Tensor
 
 from nemo_rl_mg.compat import megatron_adam
+from nemo_rl_mg.compat.megatron_adam import local
 from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.models.experts import Read
+from nemo_rl_mg.models.model import Model, checkpoint_metadata
 from nemo_rl_mg.policy.host_state import HostState
 
 
 class Optimizer:
+    """Each data-parallel rank has all the weights, and a share of the optimizer's state."""
+
+    read: Read | None = None  # how an export gets a parameter's values, where the parameter does not hold them
+
     def __init__(self, model: Model, recipe: Recipe, device: torch.device) -> None:
-        self.options, self.updates_per_step = recipe.optimizer, recipe.train.updates_per_step
+        self.model, self.options, self.updates_per_step = model, recipe.optimizer, recipe.train.updates_per_step
         self.overlaps = recipe.parallel.overlap_communication and recipe.data_parallel * recipe.parallel.context > 1
         self.chunks = self._wrap(model, device)
+        # Without a count of tokens, so that it does not divide by one.
+        model.config.finalize_model_grads_func = lambda chunks, _, **more: finalize_model_grads(chunks, None, **more)
         config = OptimizerConfig(
             lr=self.options.lr,
             min_lr=self.options.min_lr,
@@ -39,7 +48,9 @@ class Optimizer:
         if self.options.on_host:
             megatron_adam.install(always=True)  # Transformer Engine's has no CPU kernel
         self.megatron = get_megatron_optimizer(config, self.chunks)
-        self.parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
+        self.parts = [
+            part for part in getattr(self.megatron, "chained_optimizers", [self.megatron]) if not part.is_stub_optimizer
+        ]
         self._host = HostState(self.parts, device) if self.options.on_host else None
         self.updates = 0  # counts those that were skipped too
         self._is_gathered = True
@@ -81,12 +92,43 @@ class Optimizer:
         self._is_gathered = not self.overlaps
         return {"grad_norm": float(norm), "lr": self._schedule.get_lr({}), "skipped_updates": float(not is_finite)}
 
-    def gather_parameters(self) -> None:
-        """After a step, each rank has only its own share of the new weights until the next forward pass, or this."""
+    def settle(self) -> None:
+        """Before the weights are read or replaced: after a step, a rank has only its own share of the new ones."""
         if not self._is_gathered:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._is_gathered = True
+
+    def weights(self, trained: bool = False) -> list[Tensor]:
+        """The tensors in which this rank keeps them."""
+        return [one for chunk in self.model.chunks for one in chunk.parameters() if one.requires_grad or not trained]
+
+    def gradients(self) -> list[Tensor]:
+        return [weight.main_grad for weight in self.weights(trained=True)]  # type: ignore[attr-defined]
+
+    def state(self) -> list[Tensor]:
+        """The float32 weights, and the moments."""
+        masters = [local(master) for part in self.parts for master in part.get_parameters()]
+        return masters + [
+            one for part in self.parts for moments in part.optimizer.state.values() for one in moments.values()
+        ]
+
+    def to_save(self, is_loading: bool) -> dict[str, Any]:
+        """This rank's part of a checkpoint."""
+        weights, state = self.model.sharded_weights(), {}
+        for index, part in enumerate(self.parts):
+            if not part.optimizer.state:  # it has not stepped yet
+                part.load_state_dict(part.state_dict())
+                for moments in part.optimizer.state.values():
+                    for moment in moments.values():
+                        moment.zero_()
+            state[index] = part.sharded_param_state_fully_reshardable(weights, is_loading, checkpoint_metadata())
+        return {"model": weights, "optimizer": state}
+
+    def restore(self, loaded: dict[str, Any]) -> None:
+        self.model.restore(loaded["model"])
+        for index, part in enumerate(self.parts):
+            part.load_parameter_state_from_fully_reshardable(loaded["optimizer"][index])
 
     def _wrap(self, model: Model, device: torch.device) -> list[Any]:
         ddp = DistributedDataParallelConfig(
@@ -98,10 +140,6 @@ class Optimizer:
         groups = ProcessGroupCollection.use_mpu_process_groups()
         chunks = prepare_existing_model_chunks_for_distributed_training(
             model.chunks, model.config, groups, ddp, mixed_precision_wrapper=None, device=device
-        )
-        # Without a count of tokens, so that it does not divide by one.
-        model.config.finalize_model_grads_func = lambda chunks, _, **options: finalize_model_grads(
-            chunks, None, **options
         )
         if self.overlaps:
             model.config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync

@@ -5,16 +5,14 @@ from contextlib import contextmanager
 
 import torch
 
-from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.policy.optimizer import Optimizer
 
 
 class Reference:
     """They wait on the host, and change places with the policy's for their pass: a device never holds both."""
 
-    def __init__(self, model: Model) -> None:
-        self._parameters = [
-            parameter for chunk in model.chunks for parameter in chunk.parameters() if parameter.requires_grad
-        ]
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._parameters = optimizer.weights(trained=True)
         self._waiting = [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
 
     @contextmanager

@@ -36,6 +36,7 @@ class Work:
         )
         self._per_pair = 2 * sum(shape[1] for name, shape in shapes.items() if name.endswith(".o_proj.weight"))
         self._per_score = model.shape.vocab_size * model.shape.hidden_size
+        self._passes = 2 if model.adapters else 3  # a frozen weight needs no gradient
         name = torch.get_device_module(device).get_device_name() if device.type != "cpu" and model.config.bf16 else ""
         self.peak_flops = next((peak * 1e12 for kind, peak in PEAK_TERAFLOPS.items() if kind in name), None)
 
@@ -43,4 +44,5 @@ class Work:
         computed, attended = (sum(one.work[name] for one in microbatches) for name in ("computed", "attended"))
         scored = sum(one.batch.response_tokens for one in microbatches)
         products = computed * self._per_token + attended * self._per_pair + scored * self._per_score
-        return {"computed_tokens": computed, "flops": 6 * products}
+        passes = self._passes if torch.is_grad_enabled() else 1
+        return {"computed_tokens": computed, "flops": 2 * passes * products}

@@ -1,8 +1,8 @@
-"""One rank of the policy. It needs `torch.distributed`, and knows nothing of Ray."""
+"""One rank of a policy, a critic or a teacher. It needs `torch.distributed`, and knows nothing of Ray."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.schema import Role
 from nemo_rl_mg.distributed.transport import Link, Parcel, Sender
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
 from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.models.peft_folder import write_adapter
 from nemo_rl_mg.policy import checkpoint
 from nemo_rl_mg.policy.forward import Finish, run_schedule
 from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
@@ -25,6 +27,7 @@ from nemo_rl_mg.policy.offload import Offload
 from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
 from nemo_rl_mg.policy.routers import Routers
+from nemo_rl_mg.policy.sharded import ShardedOptimizer
 from nemo_rl_mg.policy.sharing import Sharing
 from nemo_rl_mg.policy.work import Work
 
@@ -32,21 +35,26 @@ from nemo_rl_mg.policy.work import Work
 class PolicyWorker:
     """Each method takes the micro-batches of this rank's data-parallel shard. One rank of the shard answers."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, role: Role = "policy") -> None:
         self.recipe, self.device = recipe, torch.device(recipe.cluster.device)
         self._exits = ExitStack()
         self._exits.enter_context(runtime.parallel_state(recipe.parallel, recipe.train.seed))
         self.model = Model(recipe)
         self.model.import_weights()
+        self.model.choose_what_learns(role)
         self.routers = Routers(self.model, self.device)
-        for router in self.routers.modules:
-            router.requires_grad_(not recipe.model.freeze_router)
         if recipe.train.share_prompts:
             Sharing(self.model.chunks)
         self.work = Work(self.model, self.device)
-        self.optimizer = Optimizer(self.model, recipe, self.device)
-        self.reference = Reference(self.model) if recipe.algorithm.kl_coef else None
-        self._offload, self._saver = Offload(self.model, self.optimizer), checkpoint.Saver(self.model, self.optimizer)
+        self.optimizer = (ShardedOptimizer if recipe.parallel.fully_sharded else Optimizer)(
+            self.model, recipe, self.device
+        )
+        self._as_reference: Callable[[], AbstractContextManager[None]] | None = None
+        if self.model.adapters:
+            self._as_reference = self.model.adapters.switched_off
+        elif recipe.algorithm.kl_coef:
+            self._as_reference = Reference(self.optimizer).swapped_in
+        self._offload, self._saver = Offload(self.optimizer), checkpoint.Saver(self.optimizer)
 
     def close(self) -> None:
         self._exits.close()
@@ -57,19 +65,24 @@ class PolicyWorker:
         return parallel_state.get_data_parallel_rank(), answers
 
     @torch.no_grad()
-    def logprobs(self, batches: list[Batch], reference: bool = False, unfiltered: bool = False) -> Tensor | None:
-        """The reference policy is never filtered by top-k or top-p."""
-        assert self.reference or not reference
-        self.optimizer.gather_parameters()
-        with self.reference.swapped_in() if self.reference and reference else nullcontext():
-            options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
-            values = self._run(self._lay_out(batches), _hand_back_logprobs, options)
-        return torch.cat(values).cpu() if self.shard()[1] else None
+    def scores(self, batches: list[Batch], reference: bool, scoring: dict[str, Any]) -> Scores | None:
+        assert self._as_reference or not reference
+        self.optimizer.settle()
+        with self._as_reference() if self._as_reference and reference else nullcontext():
+            first, *others = self._run(self._lay_out(batches), _hand_back, scoring) or [None]
+            self.optimizer.settle()
+        return first.map(lambda *parts: torch.cat(parts).cpu(), *others) if first and self.shard()[1] else None
 
-    def update(self, batches: list[Batch], loss: Callable[..., Any], scoring: dict[str, Any]) -> dict[str, Any]:
-        """One optimizer step. Returns the metrics of the whole update, and this shard's `sums` over its tokens."""
-        sums = self.backward(batches, loss, scoring)
-        return self.optimizer.step() | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
+    def update(
+        self, batches: list[Batch], loss: Callable[..., Any], scoring: dict[str, Any], steps: bool = True
+    ) -> dict[str, Any]:
+        """Returns the metrics of the whole update, and this shard's `sums` over its tokens."""
+        with torch.set_grad_enabled(steps):
+            sums = self.backward(batches, loss, scoring)
+        if not steps:
+            self.optimizer.settle()
+        stepped = self.optimizer.step() if steps else {}
+        return stepped | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
 
     def peak_flops(self) -> float | None:
         return self.work.peak_flops
@@ -102,7 +115,7 @@ class PolicyWorker:
         microbatches, aux_loss_coef = self._lay_out(batches), self.recipe.model.router_aux_loss_coef
         if aux_loss_coef and self.routers.experts:
             with torch.no_grad():
-                self._run(microbatches, _hand_back_logprobs, {})
+                self._run(microbatches, _hand_back, {})
         self.optimizer.zero_gradients()
         sums: Any = Counter(self.work.count(microbatches))
         for metrics in self._run(microbatches, finish, scoring, aux_loss_coef):
@@ -110,12 +123,12 @@ class PolicyWorker:
         return {name: float(value) for name, value in sums.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        self.optimizer.gather_parameters()
-        return self.model.export_weights()
+        self.optimizer.settle()
+        return self.model.export_weights(self.optimizer.read)
 
     def offload(self, *parts: str) -> None:
         """Keep these on the host, of "weights" and "optimizer", and the other on the device."""
-        self.optimizer.gather_parameters()
+        self.optimizer.settle()
         self._offload.hold(parts)
 
     def connect(self, link: Link | None) -> None:
@@ -134,16 +147,22 @@ class PolicyWorker:
         for _ in weights:
             pass
 
+    def export_adapter(self, folder: Path) -> None:
+        assert self.model.adapters
+        self.optimizer.settle()
+        if factors := self.model.adapters.factors(self.model.export_weights):
+            write_adapter(folder, factors, self.recipe.model)
+
     def start_save(self, folder: Path) -> None:
-        self.optimizer.gather_parameters()
+        self.optimizer.settle()
         self._saver.start(folder)
 
     def finish_save(self, wait: bool = True) -> None:
         self._saver.finish(wait)
 
     def load(self, folder: Path) -> None:
-        self.optimizer.gather_parameters()
-        checkpoint.load(folder, self.model, self.optimizer)
+        self.optimizer.settle()
+        checkpoint.load(folder, self.optimizer)
 
     def _lay_out(self, batches: list[Batch]) -> list[Microbatch]:
         return [
@@ -161,5 +180,5 @@ class PolicyWorker:
         return run_schedule(self.optimizer.chunks, self.routers, microbatches, finish, options)
 
 
-def _hand_back_logprobs(scores: Scores, batch: Batch) -> tuple[Tensor, Tensor]:
-    return scores.logprobs.new_zeros(()), scores.logprobs
+def _hand_back(scores: Scores, batch: Batch) -> tuple[Tensor, Scores]:
+    return scores.logprobs.new_zeros(()), scores

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nemo_rl_mg import trainer
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.roles import recipe_of
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.layout import describe
@@ -67,21 +68,26 @@ class Rehearsal:
         return plan.verdict()
 
     def _data(self) -> str:
-        name, model = self._recipe.model.name, self._folder / "model"
-        write_random_model(model, small_config(hub.read_config(name)), hub.side_files(name))
-        self._small, unchecked = small_recipe(self._recipe, model, self._run)
+        for seed, role in enumerate(self._recipe.roles):
+            name = recipe_of(role, self._recipe).model.name
+            write_random_model(self._folder / role, small_config(hub.read_config(name)), hub.side_files(name), seed)
+        self._small, unchecked = small_recipe(self._recipe, self._folder)
         inputs = read_inputs(resolve(self._small))
         self._prompt = prompt = inputs.train.draw(0)
         text = inputs.chat.tokenizer.decode(prompt.ids.tolist())
         shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
         self._notes += [f"Not checked: {what}." for what in unchecked]
+        if prompt.turns:
+            return (
+                f"{len(inputs.train.dataset):,} rows. The first reply is {inputs.chat.decode(prompt.turns[0])!r:.40}."
+            )
         return f"{len(inputs.train.dataset):,} rows. The first answer is {prompt.example.answer!r:.40}."
 
     def _reward(self) -> str:
         """On the row's own answer, which a random model would never give."""
         if not self._recipe.rewards:
-            return "The environment gives it."
+            return "The environment gives it." if self._recipe.has_rewards else "There is none."
         example, text = self._prompt.example, f"\\boxed{{{self._prompt.example.answer}}}"
         reply = text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
         case = Case(example.row, example.prompt, example.answer, example.source, text, reply, self._prompt.ids[:1])
@@ -95,10 +101,12 @@ class Rehearsal:
     def _first_step(self) -> str:
         trainer.train(self._small, ["train.steps=1"])
         shutil.copytree(self._run / "hf", self._folder / "first")
-        return f"{describe(self._small)}, with {resolve(self._small).generation.backend}"
+        return describe(self._small) + f", with {resolve(self._small).generation.backend}" * self._recipe.generates
 
     def _second_step(self) -> str:
         trainer.train(self._small, ["train.steps=2"])
+        if not self._recipe.generates:
+            return "There is no generator."
         error = max(row.get("train/token_mult_prob_error", 1) for row in read_metrics(self._run))
         if not error < 1 + TOLERANCE:
             raise RunError(f"The trainer and the generator disagree: token_mult_prob_error is {error:.4f}.")
@@ -106,11 +114,8 @@ class Rehearsal:
 
     def _logprobs(self) -> str:
         """The second step's samples must come from the first step's export, and not from the initial weights."""
-        rollouts, initial = self._run / "rollouts/step_000002.jsonl", self._folder / "model"
-        gap, stale = (
-            oracle.gap(rollouts, [initial, model], self._small.generation)
-            for model in (self._folder / "first", initial)
-        )
+        initial = self._folder / "policy"
+        gap, stale = (oracle.gap(self._small, 2, [initial, model]) for model in (self._folder / "first", initial))
         if not gap < TOLERANCE:
             raise RunError(f"They are {gap:.1e} from those that transformers gets from the export.")
         if not stale > TOLERANCE:

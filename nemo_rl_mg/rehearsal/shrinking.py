@@ -7,6 +7,8 @@ from typing import Any
 
 from nemo_rl_mg.compat import vllm_kernels
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.algorithm import Algorithm
+from nemo_rl_mg.config.roles import recipe_of
 from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.models.layout import SIZES
 from nemo_rl_mg.models.resolve import longest_prompt, shape_of
@@ -47,9 +49,18 @@ def small_config(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in small.items() if key not in ("auto_map", "random_weights")}
 
 
-def small_recipe(recipe: Recipe, model: Path, folder: Path) -> tuple[Recipe, list[str]]:
-    """And what it leaves unchecked, of this recipe's own choices. `recipe` is not resolved."""
-    parallel, ranks = _small_layout(recipe)
+def small_recipe(recipe: Recipe, folder: Path) -> tuple[Recipe, list[str]]:
+    """And what it leaves unchecked, of the recipe's own choices. `folder` has each role's small model."""
+    recipes = {role: recipe_of(role, recipe) for role in recipe.roles}
+    layouts = {role: _small_layout(own) for role, own in recipes.items()}
+    parallel, ranks = layouts["policy"][0], max(ranks for _, ranks in layouts.values())
+    models = {role: {"name": str(folder / role), "dtype": "float32", "megatron": {}} for role in recipes}
+    others = {
+        role: getattr(recipe, role).but(
+            model=getattr(recipe, role).model | models[role], parallel=layouts[role][0].model_dump()
+        )
+        for role in recipe.roles[1:]
+    }
     generation, unchecked = _small_generation(recipe, ranks)
     devices = ranks + generation.dedicated_devices
     if recipe.data_parallel > 1 and ranks == parallel.tensor * parallel.pipeline * parallel.context:
@@ -57,9 +68,17 @@ def small_recipe(recipe: Recipe, model: Path, folder: Path) -> tuple[Recipe, lis
     unchecked += [f"the value of model.megatron.{name}" for name in recipe.model.megatron]
     unchecked += [f"the value of generation.vllm.{name}" for name in recipe.generation.vllm]
     unchecked += ["the environment's steps, since a random model ends no turn"] * bool(recipe.environment.name)
-    updates = min(recipe.train.updates_per_step, 2)
+    updates, algorithm = (
+        min(recipe.train.updates_per_step, 2),
+        recipe.algorithm.but(max_sampling_rounds=2, critic_warmup_steps=0),
+    )
+    if recipe.generates:  # a random model earns no reward, so the entropy moves its weights, and a lost sync would show
+        algorithm = algorithm.but(entropy_coef=algorithm.entropy_coef or 0.01)
+    else:  # the loss must be the plain mean, to be checked
+        updates, algorithm = 1, Algorithm(name="sft")
     small = recipe.but(
-        model=recipe.model.but(name=str(model), dtype="float32", megatron={}),
+        model=recipe.model.but(**models["policy"]),
+        **others,
         cluster=recipe.cluster.but(device="cpu", nodes=1, devices_per_node=devices, address=None, max_restarts=0),
         parallel=parallel,
         generation=generation,
@@ -68,8 +87,7 @@ def small_recipe(recipe: Recipe, model: Path, folder: Path) -> tuple[Recipe, lis
         validation=recipe.validation.but(
             max_prompts=2, samples_per_prompt=min(recipe.validation.samples_per_prompt, 2)
         ),
-        # A random model earns no reward. The entropy still moves its weights, so that a lost sync would show.
-        algorithm=recipe.algorithm.but(entropy_coef=recipe.algorithm.entropy_coef or 0.01, max_sampling_rounds=2),
+        algorithm=algorithm,
         optimizer=recipe.optimizer.but(lr=3e-3, schedule="constant", min_lr=0.0, warmup_steps=0, warmup_start_lr=0.0),
         train=recipe.train.but(
             prompts_per_step=2 * updates,
@@ -77,7 +95,9 @@ def small_recipe(recipe: Recipe, model: Path, folder: Path) -> tuple[Recipe, lis
             tokens_per_microbatch="auto",
             time_limit_minutes=None,
         ),
-        output=type(recipe.output)(dir=str(folder), rollouts="all", save_every=1),
+        output=type(recipe.output)(
+            dir=str(folder / "run"), rollouts="all", save_every=1, best_metric="validation/samples"
+        ),
         tracking=type(recipe.tracking)(),
     )
     return small, unchecked
@@ -94,6 +114,8 @@ def _small_layout(recipe: Recipe) -> tuple[Parallel, int]:
 def _small_generation(recipe: Recipe, ranks: int) -> tuple[Any, list[str]]:
     """vLLM runs where a CPU can have it ready in a minute."""
     generation, shape = recipe.generation, shape_of(recipe)
+    if not recipe.generates:
+        return generation.but(vllm={}), []
     sizes = {size: min(getattr(generation, size), 2) for size in ("tensor_parallel", "data_parallel")}
     replica = math.prod(sizes.values())
     engines = replica if generation.dedicated_devices else ranks

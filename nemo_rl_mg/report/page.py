@@ -14,7 +14,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.report.charts import COLOURS, Line, draw
 from nemo_rl_mg.trainer.directory import read_metrics
 
-PHASES = ("generation", "weight_sync", "logprobs", "training", "validation")
+PHASES = ("generation", "weight_sync", "logprobs", "training", "critic", "validation")
 # Each chart's title, its metric, and a second one that is dashed.
 CHARTS = {
     "Reward": ("train/reward",),

@@ -84,7 +84,7 @@ def submit(source: str, overrides: list[str]) -> str:
     from nemo_rl_mg.trainer.inputs import read_inputs
 
     with RunDirectory(recipe) as directory:
-        if directory.is_finished(read_inputs(recipe).identity):
+        if directory.is_finished(read_inputs(recipe, here=False).identity):
             return f"{directory.path} has finished.\n"
         (directory.path / "job.sbatch").write_text(script)
     result = subprocess.run(["sbatch", directory.path / "job.sbatch"], capture_output=True, text=True, check=False)

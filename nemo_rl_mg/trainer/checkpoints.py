@@ -64,7 +64,10 @@ class Checkpoints:
         if output.keep_last is not None:
             saved = list(self.newest_first())
             scored = [one for one in saved if one.state["validation"].get(output.best_metric) is not None]
-            best = sorted(scored, key=lambda one: -one.state["validation"][output.best_metric])[: output.keep_best]
+            sign = 1 if output.best_metric == "validation/loss" else -1
+            best = sorted(scored, key=lambda one: sign * one.state["validation"][output.best_metric])[
+                : output.keep_best
+            ]
             for one in saved[output.keep_last :]:
                 if one not in best:
                     files.remove_folder(one.folder)

@@ -30,7 +30,7 @@ class RunDirectory:
     def __enter__(self) -> Self:
         try:
             if not (self.path / "logs/lock").exists() and not (self.path / "recipe.yaml").exists():
-                for name in ("hf", "metrics.jsonl", "checkpoints", "rollouts"):
+                for name in ("hf", "adapter", "metrics.jsonl", "checkpoints", "rollouts"):
                     if (self.path / name).exists():
                         raise InputError(f"output.dir: {self.path} is not a run's, and its {name} would be lost.")
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
@@ -59,10 +59,11 @@ class RunDirectory:
             self.path / "hf.json",
         )
         exported = files.read_record(note, FORMAT) if note.exists() and (self.path / "hf").exists() else None
-        for key, old in (saved.state if saved else exported or {"identity": {}})["identity"].items():
-            if identity[key] != old:
+        began = (saved.state if saved else exported or {"identity": identity})["identity"]
+        for key in began | identity:
+            if identity.get(key) != (old := began.get(key)):
                 raise InputError(
-                    f"{key} is not what the run in {self.path} began with: it is {identity[key]}, and was {old}. "
+                    f"{key} is not what the run in {self.path} began with: it is {identity.get(key)}, and was {old}. "
                     "Name another output.dir to start a new run."
                 )
         done = int(exported["step"]) if exported else 0

@@ -9,13 +9,15 @@ from nemo_rl_mg import plugins
 from nemo_rl_mg.compat import bridge, vllm_kernels
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.algorithm import BUILT_IN
+from nemo_rl_mg.config.roles import blaming
+from nemo_rl_mg.config.schema import Data, Role
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.generation.episodes import load_environment
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.resolve import longest_prompt
+from nemo_rl_mg.models.resolve import longest_prompt, resolve_roles
 from nemo_rl_mg.tracking.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ TOKENISED_AT_START = 1000
 
 @dataclass(frozen=True)
 class Inputs:
+    roles: dict[Role, Recipe]
     chat: Chat
     train: Prompts
     validation: list[Prompt]
@@ -32,14 +35,15 @@ class Inputs:
     identity: dict[str, Any]
 
 
-def read_inputs(recipe: Recipe) -> Inputs:
+def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
     check_trackers(recipe)
+    roles = resolve_roles(recipe, here)
     for key, names in BUILT_IN.items():
         if (name := getattr(recipe.algorithm, key)) not in names:
             plugins.load(name, f"algorithm.{key}")
     longest, tools = longest_prompt(recipe), getattr(load_environment(recipe), "tools", None)
     datasets = [Dataset(recipe, split) for split in ("train", "validation") if getattr(recipe.data, split)]
-    chat = Chat(folder := hub.fetch(recipe.model.name), recipe.data)
+    chat = Chat(hub.fetch(recipe.model.name), recipe.data)
     train, *held_out = (Prompts(dataset, chat, recipe, longest, tools) for dataset in datasets)
     train.draw(0)
     for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
@@ -55,18 +59,32 @@ def read_inputs(recipe: Recipe) -> Inputs:
 
     bridge.fetch()
     if (
-        recipe.generation.backend == "vllm"
+        recipe.generates
+        and recipe.generation.backend == "vllm"
         and recipe.cluster.device == "cpu"
         and not vllm_kernels.library_path().exists()
     ):
         log.info("Compiling vLLM's CPU kernels, which takes about 5 minutes, once.")
         vllm_kernels.build()
     identity = {
-        "model.name": f"a model with the fingerprint {hub.fingerprint(folder)}",
-        "model.freeze_router": recipe.model.freeze_router,
         "data.train": f"{len(train.dataset)} rows with the fingerprint {train.dataset.fingerprint()}",
         "algorithm.name": recipe.algorithm.name,
         "train.updates_per_step": recipe.train.updates_per_step,
         "train.seed": recipe.train.seed,
     }
-    return Inputs(chat, train, validation, identity)
+    for role, own in roles.items():
+        with blaming(role):
+            identity |= _checked_model(own, chat, "model" if role == "policy" else f"{role}.model")
+    return Inputs(roles, chat, train, validation, identity)
+
+
+def _checked_model(recipe: Recipe, chat: Chat, section: str) -> dict[str, Any]:
+    """Its part of the identity."""
+    folder, lora = hub.fetch(recipe.model.name), recipe.model.lora
+    if section != "model" and not chat.is_understood_by(Chat(folder, Data(chat_template=False))):
+        raise InputError("model.name: its tokenizer gives other ids than the policy's.")
+    return {
+        f"{section}.name": f"a model with the fingerprint {hub.fingerprint(folder)}",
+        f"{section}.freeze_router": recipe.model.freeze_router,
+        f"{section}.lora": lora and f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(sorted(lora.targets))}",
+    }

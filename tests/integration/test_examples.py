@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -38,3 +39,11 @@ def test_a_preset_that_changes_the_loop_learns(small_model, tmp_path, name):
     # The task rewards long responses, which the usual penalty would outweigh.
     steps = runs.train(recipe, "train.steps=12", "train.updates_per_step=2", "algorithm.overlong_penalty=0.05")
     assert steps[-1]["train/reward"] > steps[0]["train/reward"] + 0.4
+
+
+def test_the_example_of_a_whole_loop_learns_in_under_fifty_lines(tmp_path):
+    example = DOCS.parent / "recipes/examples/own_loop.py"
+    output = subprocess.check_output([sys.executable, example, "grpo-small-hybrid-cpu"], cwd=tmp_path, text=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[0] == pytest.approx(0.6931) and losses[-1] < 0.2 and len(example.read_text().splitlines()) < 50
+    assert (tmp_path / "dpo-model/model.safetensors").exists()

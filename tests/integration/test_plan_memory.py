@@ -60,6 +60,7 @@ def saved_for_backward(recipe):
         ("nemotron_h_moe", f"tensor=2 data=2 expert_tensor=2 {BF16}"),
         ("deepseek_v3", f"data=3 {BF16}"),
         ("qwen3_next", "tensor=2 data=2 expert=2"),
+        ("nemotron_h_moe", f"tensor=2 data=2 expert=2 model.lora.rank=4 {BF16}"),
     ],
 )
 def test_each_rank_holds_the_bytes_that_were_planned(small_model, family, layout):
@@ -84,6 +85,19 @@ def test_the_estimate_of_activations_is_within_a_fifth(small_model, family, layo
     measured = run_ranks(recipe.trainer_ranks, saved_for_backward, recipe)
     planned = [device["train"]["activations"] for device in make_plan(recipe).devices]
     assert planned == pytest.approx(measured, rel=0.2)
+
+
+def test_a_fully_sharded_rank_holds_half_of_the_weights_at_rest(small_model):
+    recipe = recipe_for(small_model("llama"), f"data=2 fully_sharded=true {BF16}")
+
+    def at_rest():
+        (rank := Rank(recipe)).update(oracle.random_batch())
+        optimizer = rank.worker.optimizer
+        return bytes_of([*optimizer.weights(), *optimizer._masters])  # the slices, and any that are still gathered
+
+    plan = make_plan(recipe)
+    assert plan.devices[0]["train"]["weights"] == pytest.approx(plan.parameters, rel=0.001)
+    assert run_ranks(2, at_rest) == pytest.approx([plan.parameters] * 2, rel=0.02)
 
 
 def test_large_buffers_are_cut_into_buckets_as_megatron_cuts_them():

@@ -74,8 +74,9 @@ def test_a_planted_mistake_is_caught_before_any_worker_starts(tmp_path, mistake,
 def test_a_shrunken_recipe_keeps_each_kind_of_parallelism(tmp_path, name):
     model = write_shape(tmp_path / "model", load_recipe(name).model.name)
     recipe = load_recipe(name, [f"model.name={model}"])
-    (tmp_path / "config.json").write_text(json.dumps(small_config(hub.read_config(str(model)))))
-    small = resolve(small_recipe(recipe, tmp_path, tmp_path)[0])
+    (tmp_path / "policy").mkdir()
+    (tmp_path / "policy/config.json").write_text(json.dumps(small_config(hub.read_config(str(model)))))
+    small = resolve(small_recipe(recipe, tmp_path)[0])
     kinds = [[one.data_parallel > 1, *(getattr(one.parallel, size) > 1 for size in SIZES)] for one in (recipe, small)]
     assert kinds[0] == kinds[1] and small.devices <= 8
 

@@ -23,13 +23,14 @@ def load(folder):
     return model
 
 
+def outputs(model, batch):
+    """What predicts each response token: logits, or a base model's hidden states."""
+    sequences = zip(*(x.split(batch.lengths.tolist()) for x in (batch.tokens, batch.is_response)), strict=True)
+    return torch.cat([model(ids[None].long(), use_cache=False)[0][0, :-1][mask[1:]] for ids, mask in sequences])
+
+
 def scores(model, batch, temperature=1.0):
-    rows = []
-    for tokens, is_response in zip(
-        *(x.split(batch.lengths.tolist()) for x in (batch.tokens, batch.is_response)), strict=True
-    ):
-        rows.append(model(tokens[None].long(), use_cache=False).logits[0, :-1][is_response[1:]])
-    table = (torch.cat(rows) / temperature).log_softmax(1)
+    table = (outputs(model, batch) / temperature).log_softmax(1)
     logprobs = table.gather(1, batch.tokens[batch.is_response].long()[:, None])[:, 0]
     return Scores(logprobs, torch.zeros_like(logprobs, dtype=torch.bool), logprobs, -(table.exp() * table).sum(1))
 

@@ -25,10 +25,10 @@ def recipe_for(folder, layout="", *overrides):
 
 
 class Rank:
-    def __init__(self, recipe):
+    def __init__(self, recipe, role="policy"):
         from nemo_rl_mg.policy.worker import PolicyWorker
 
-        self.recipe, self.worker = recipe, PolicyWorker(recipe)
+        self.recipe, self.worker = recipe, PolicyWorker(recipe, role)
 
     def share(self, batch):
         if "loss_weights" not in batch:
@@ -37,11 +37,12 @@ class Rank:
         bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard()[0]]
         return [batch.select(torch.tensor(bin_, dtype=torch.long)) for bin_ in bins]
 
-    def logprobs(self, batch, **options):
-        share = self.share(batch.with_token_fields(slot=torch.arange(len(batch.sequence_of_token))))
-        values, result = self.worker.logprobs(share, **options), torch.zeros(len(batch.sequence_of_token))
-        if values is not None:
-            result[torch.cat([part["slot"] for part in share])] = values
+    def logprobs(self, batch, reference=False, unfiltered=False):
+        share = self.share(batch.with_token_fields(slot=torch.arange(batch.response_tokens)))
+        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
+        scores, result = self.worker.scores(share, reference, options), torch.zeros(batch.response_tokens)
+        if scores is not None:
+            result[torch.cat([part["slot"] for part in share])] = scores.logprobs
         torch.distributed.all_reduce(result)
         return result
 
@@ -54,6 +55,8 @@ class Rank:
     def gradients(self, batch, loss=oracle.plain_loss, **scoring):
         """Those that the optimizer would step with, by their names in a checkpoint."""
         self.worker.backward(self.share(batch), loss, scoring)
+        if self.recipe.parallel.fully_sharded:
+            return self._sharded_gradients()
         for chunk in self.worker.optimizer.chunks:
             for buffer in (*chunk.buffers, *chunk.expert_parallel_buffers):
                 group = buffer.data_parallel_group
@@ -68,12 +71,27 @@ class Rank:
         }
         for tensor in tensors:
             tensor.data = getattr(tensor, "main_grad", torch.zeros_like(tensor)).to(tensor.dtype)
-        result = {name: tensor.float().clone() for name, tensor in self.worker.model.export_weights()}
+        model = self.worker.model
+        if model.adapters:
+            result = model.adapters.factors(model.export_weights)
+        else:
+            result = {name: tensor.float().clone() for name, tensor in model.export_weights()}
         for tensor, data in tensors.items():
             tensor.data = data
         return result
 
+    def _sharded_gradients(self):
+        optimizer = self.worker.optimizer
 
-def on_ranks(recipe, function):
+        def read(parameter):
+            if (master := optimizer._masters.get(parameter)) is None:
+                return torch.zeros_like(parameter)
+            piece = torch.zeros_like(master._local_tensor) if master.grad is None else master.grad._local_tensor
+            return optimizer._whole(parameter, piece)
+
+        return {name: tensor.clone() for name, tensor in self.worker.model.export_weights(read)}
+
+
+def on_ranks(recipe, function, role="policy"):
     """What `function(rank)` gives on the first rank."""
-    return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe)))[0]
+    return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe, role)))[0]

@@ -22,3 +22,19 @@ runs:
     recipe: grpo-small-hybrid-cpu
     overrides: [cluster.devices_per_node=2, generation.dedicated_devices=1, train.max_staleness=1]
     gates: [*starts_low, *converges, {metric: train/staleness_max, of: max, above: 0.5, below: 1.5}]
+  fully-sharded:
+    recipe: grpo-small-moe-cpu
+    overrides: [parallel.fully_sharded=true, parallel.expert=1, algorithm.kl_coef=0.001]
+    gates: [*agrees, *starts_low, *converges]
+  lora:
+    recipe: lora-small-hybrid-cpu
+    gates: [*agrees, *starts_low, *converges]
+  ppo:
+    recipe: ppo-small-hybrid-cpu
+    gates: [*agrees, *starts_low, *converges, {metric: train/critic/explained_variance, of: max, above: 0.3}]
+  sft:
+    recipe: sft-small-moe-cpu
+    gates: [{metric: validation/loss, of: first, above: 2}, {metric: validation/loss, of: last, below: 0.4}]
+  distill:
+    recipe: distill-small-hybrid-cpu
+    gates: [*agrees, {metric: validation/loss, of: first, above: 0.01}, {metric: validation/loss, of: last, below: 0.002}]

@@ -1,9 +1,11 @@
 import json
+import shutil
 import sys
 
 import pytest
 
 from nemo_rl_mg.config import bundled_recipes, load_recipe
+from tests.support import oracle, runs
 from tests.test_suites.runner import SUITES, Entry, read_suite
 
 RUN = "\nfrom nemo_rl_mg.cli import main\nmain()"
@@ -49,3 +51,24 @@ def test_the_suite_catches_a_fault(tmp_path, fault):
     verdicts = read_suite("cpu")["hybrid"].run(tmp_path, command=(sys.executable, "-c", FAULTS[fault] + RUN))
     assert int(verdicts[0][1].split()[0]) > 1, "it must fail by its gates, and not by a crash at the start"
     assert [why for holds, why in verdicts if not holds and "last of validation/reward" in why]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lora", "ppo", "sft", "distill", "fully-sharded"])
+def test_a_run_resumes_exactly(tmp_path, name):
+    entry, run = read_suite("cpu")[name], tmp_path / "run"
+    arguments = [entry.recipe, *entry.overrides, "train.steps=6", "output.save_every=3", f"output.dir={run}"]
+
+    def outcome():
+        runs.command("train", *arguments)
+        metrics = [{key: value for key, value in row.items() if "timing" not in key} for row in runs.steps_of(run)]
+        return metrics, {str(file): file.read_bytes() for file in run.glob("*/*.safetensors")}
+
+    whole = outcome()
+    for folder in ("checkpoints/step_000006", "hf"):
+        shutil.rmtree(run / folder)
+    assert outcome() == whole and len(whole[1]) == 1 + (name == "lora")
+    assert "Going on from" in (run / "logs/driver.log").read_text()
+    assert (run / "logs/generator-0.log").exists() == (name != "sft")
+    runs.command("export", run, tmp_path / "exported")
+    oracle.assert_same_tensors(oracle.read_weights(tmp_path / "exported"), oracle.read_weights(run / "hf"), 1e-6)

@@ -13,6 +13,7 @@ REASONS = {
     "bridge": [
         (BRIDGE + "peft/lora_layers.py", "\nimport transformer_engine"),
         (BRIDGE + "models/muse_glimmer/modeling_muse_glimmer.py", "\nfrom transformer_engine"),
+        (BRIDGE + "peft/utils.py", "HAVE_TE = all("),
     ],
     "megatron_adam": [(MEGATRON + "optimizer/__init__.py", "USING_PYTORCH_OPTIMIZER = True")],
     "megatron_cpu": [
@@ -23,6 +24,7 @@ REASONS = {
             'torch.device("cuda", torch.cuda.current_device())',
         ),
         (MEGATRON + "utils.py", "torch.norm(tensor)"),
+        (MEGATRON + "distributed/fsdp/mcore_adapter_v1.py", 'device_type="cuda"'),
     ],
     "megatron_ddp": [(MEGATRON + "distributed/distributed_data_parallel.py", "register_forward_pre_hook")],
     "megatron_layers": [

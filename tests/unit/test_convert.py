@@ -143,7 +143,7 @@ def assert_layout_is_valid(text, folder):
 def test_verls_script_and_its_overrides_give_the_same_recipe(shared, caplog):
     text = convert(shared / "reference/verl-qwen3-30b.sh")
     assert text == convert(shared / "reference/verl-qwen3-30b.txt")
-    assert "torch_npu" in caplog.text and "default_local_dir" in text and "shards the weights" in text
+    assert "torch_npu" in caplog.text and "default_local_dir" in text and "fully_sharded: true" in text
     expected = """
     data: {train: dapo-math-17k.parquet, validation: aime-2024.parquet, max_prompt_tokens: 2048, long_prompts: refuse}
     generation: {samples_per_prompt: 4, max_new_tokens: 8192, data_parallel: 8, expert_parallel: true}

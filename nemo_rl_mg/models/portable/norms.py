@@ -55,10 +55,13 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
         self.layer_norm_weight = _scale(input_size, config)
+        # LoRA uses these two of Transformer Engine's attributes.
+        self.return_layernorm_output, self.tp_size = False, config.tensor_model_parallel_size
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor) -> tuple[Tensor | None, ...]:
         eps, zero_centered = self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma
-        return super().forward(_normalise(x, self.layer_norm_weight, eps, zero_centered))
+        x = _normalise(x, self.layer_norm_weight, eps, zero_centered)
+        return *super().forward(x), *[x] * self.return_layernorm_output
 
 
 class GroupedRMSNorm(nn.Module):

@@ -1,0 +1,64 @@
+"""The recipes of the critic and the teacher, which run in the policy's kind of worker."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+
+from nemo_rl_mg.config.keys import explain
+from nemo_rl_mg.config.schema import Recipe, Role
+from nemo_rl_mg.config.upstream import check_passed_through
+from nemo_rl_mg.errors import InputError
+
+# Nothing is sampled from them, and they replay nothing.
+KEPT_OF_GENERATION = ("samples_per_prompt", "max_new_tokens", "temperature", "dedicated_devices", "offload")
+
+
+def recipe_of(role: Role, recipe: Recipe) -> Recipe:
+    """With the role's own sections in the place of the policy's. A critic's or a teacher's is not resolved."""
+    if role == "policy":
+        return recipe
+    values: dict[str, Any] = recipe.model_dump(exclude={"critic", "teacher"})
+    if role == "teacher":
+        values |= {"model": {"dtype": recipe.model.dtype}, "parallel": {}, "optimizer": {}}
+    for name, changes in getattr(recipe, role):
+        values[name] |= changes
+    values["generation"] = {key: values["generation"][key] for key in KEPT_OF_GENERATION}
+    values["generation"] |= {"replay_routes": False}
+    values["algorithm"] |= {"kl_coef": 0.0}
+    values["train"] |= {key: values["train"][key] and "auto" for key in ("packing", "share_prompts")}
+    try:
+        problems = check_passed_through(own := Recipe.model_validate(values))
+    except ValidationError as error:
+        problems = explain(error, values)
+    if problems:
+        raise InputError("\n  ".join(f"{role}.{problem}" for problem in problems))
+    return own
+
+
+def check_roles(recipe: Recipe) -> None:
+    """No key may be set for something that the algorithm lacks."""
+    for role, name in (("critic", "ppo"), ("teacher", "distill")):
+        if role not in recipe.roles and any(changes for _, changes in getattr(recipe, role)):
+            raise InputError(f"{role} is set, but only algorithm.name={name} has one.")
+    for role in recipe.roles:
+        recipe_of(role, recipe)
+    if not recipe.generates:
+        sampling = recipe.generation.model_dump(
+            include={"temperature", "top_p", "top_k", "dedicated_devices"}, exclude_defaults=True
+        )
+        unused = [*(f"generation.{key}" for key in sampling), *["reward"] * bool(recipe.rewards)]
+        unused += ["environment.name"] * bool(recipe.environment.name)
+        unused += ["algorithm.advantage"] * (recipe.algorithm.advantage != "none")
+        if unused:
+            raise InputError(f"{unused[0]} is set, but algorithm.name=sft samples nothing.")
+
+
+@contextmanager
+def blaming(role: Role) -> Iterator[None]:
+    """Its errors name the policy's keys, so they need its name."""
+    try:
+        yield
+    except InputError as error:
+        raise error if role == "policy" else type(error)(f"For the {role}: {error}") from None
