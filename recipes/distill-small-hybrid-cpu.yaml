@@ -1,5 +1,6 @@
 # A hybrid learns the distribution of a random MoE.
-defaults: grpo-small-hybrid-cpu.yaml
+defaults: base/digits.yaml
+model: {name: models/small-hybrid}
 algorithm: {name: distill, distill_top_k: 8}
 teacher:
   model: {name: models/small-moe}

@@ -41,6 +41,12 @@ def _unpack(folder: Path) -> None:
     compileall.compile_dir(folder, quiet=2)
 
 
+def hide_gpu_packages() -> None:
+    """For a process on the CPU. Megatron chooses their kernels if they import, whatever the device."""
+    for package in ("transformer_engine", "apex", "amp_C", "mamba_ssm", "causal_conv1d", "fla"):
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+
+
 def load() -> None:
     """Import `megatron.bridge`."""
     if folder := fetch():

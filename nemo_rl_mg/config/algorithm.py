@@ -17,7 +17,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce_pp": {"advantage": "return", "kl_in": "reward", "kl_estimator": "k1"},
     "ppo": {"advantage": "gae", "kl_in": "reward", "kl_estimator": "k1"},
     "sft": {"advantage": "none", "loss": "likelihood"},
-    "distill": {"advantage": "none", "loss": "distill"},
+    "distill": {"advantage": "none", "loss": "distill", "importance": "none"},
 }
 SURROGATES = ("clipped", "cispo")  # the losses that are 0 without an advantage
 IMITATIONS = ("likelihood", "distill")  # those that need none, and so can be measured on held-out data
@@ -125,6 +125,17 @@ class Algorithm(Section):
             raise ValueError(
                 f"algorithm.advantage is none, but the {'reward' if self.kl_in_reward else 'loss'} needs one."
             )
-        if self.critic_warmup_steps and self.advantage != "gae":
-            raise ValueError("algorithm.critic_warmup_steps needs a critic, as in algorithm.name=ppo.")
+        if self.advantage != "none" and self.loss in IMITATIONS:
+            raise ValueError(f"algorithm.advantage must be none: the loss {self.loss} reads none.")
+        for need, is_met, keys in (
+            (
+                "a critic, as in algorithm.name=ppo",
+                self.advantage == "gae",
+                ("gae_lambda", "value_clip", "critic_warmup_steps"),
+            ),
+            ("a teacher, as in algorithm.name=distill", self.loss == "distill", ("distill_top_k", "distill_kl")),
+            ("an advantage", self.advantage != "none", ("overlong_share", "leave_one_out", "discount")),
+        ):
+            if not is_met and (changed := self.model_dump(include=set(keys), exclude_defaults=True)):
+                raise ValueError(f"algorithm.{min(changed)} needs {need}.")
         return self

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from nemo_rl_mg.config.keys import explain, keys
 from nemo_rl_mg.config.roles import check_roles
 from nemo_rl_mg.config.schema import Recipe
+from nemo_rl_mg.config.section import merged
 from nemo_rl_mg.config.upstream import check_passed_through
 from nemo_rl_mg.errors import InputError, nearest
 
@@ -90,20 +91,16 @@ def _read(path: Path, inheritors: tuple[Path, ...]) -> Values:
 
 def _inherit(values: Values, folder: Path, inheritors: tuple[Path, ...]) -> Values:
     defaults = values.pop("defaults", None) or []
-    merged: Values = {}
+    inherited: Values = {}
     for name in defaults if isinstance(defaults, list) else [defaults]:
-        merged = _merge(merged, _read(_find(str(name), folder), inheritors))
-    return _merge(merged, _anchor_paths(values, folder))
+        inherited = _merge(inherited, _read(_find(str(name), folder), inheritors))
+    return _merge(inherited, _anchor_paths(values, folder))
 
 
-def _merge(base: Values, changes: Values, is_top: bool = True) -> Values:
-    merged = dict(base)
-    for key, value in changes.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            merged[key] = _merge(base[key], value, is_top=False)
-        elif not (value is None and is_top and key in Recipe.model_fields.keys() - keys()):  # a bare `section:`
-            merged[key] = value
-    return merged
+def _merge(base: Values, changes: Values) -> Values:
+    """A bare `section:` changes nothing."""
+    sections = Recipe.model_fields.keys() - keys()
+    return merged(base, {key: value for key, value in changes.items() if value is not None or key not in sections})
 
 
 def _parse_override(override: str) -> Values:

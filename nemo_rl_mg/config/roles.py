@@ -8,11 +8,13 @@ from pydantic import ValidationError
 
 from nemo_rl_mg.config.keys import explain
 from nemo_rl_mg.config.schema import Recipe, Role
+from nemo_rl_mg.config.section import merged
 from nemo_rl_mg.config.upstream import check_passed_through
 from nemo_rl_mg.errors import InputError
 
 # Nothing is sampled from them, and they replay nothing.
 KEPT_OF_GENERATION = ("samples_per_prompt", "max_new_tokens", "temperature", "dedicated_devices", "offload")
+SAMPLING = {"temperature", "top_p", "top_k", "dedicated_devices", "tensor_parallel", "data_parallel", "vllm"}
 
 
 def recipe_of(role: Role, recipe: Recipe) -> Recipe:
@@ -22,11 +24,10 @@ def recipe_of(role: Role, recipe: Recipe) -> Recipe:
     values: dict[str, Any] = recipe.model_dump(exclude={"critic", "teacher"})
     if role == "teacher":
         values |= {"model": {"dtype": recipe.model.dtype}, "parallel": {}, "optimizer": {}}
-    for name, changes in getattr(recipe, role):
-        values[name] |= changes
+    values = merged(values, getattr(recipe, role).model_dump())
     values["generation"] = {key: values["generation"][key] for key in KEPT_OF_GENERATION}
     values["generation"] |= {"replay_routes": False}
-    values["algorithm"] |= {"kl_coef": 0.0}
+    values["algorithm"] |= {"kl_coef": 0.0, "critic_warmup_steps": 0}
     values["train"] |= {key: values["train"][key] and "auto" for key in ("packing", "share_prompts")}
     try:
         problems = check_passed_through(own := Recipe.model_validate(values))
@@ -34,7 +35,9 @@ def recipe_of(role: Role, recipe: Recipe) -> Recipe:
         problems = explain(error, values)
     if problems:
         raise InputError("\n  ".join(f"{role}.{problem}" for problem in problems))
-    return own
+    if isinstance(tokens := own.train.tokens_per_microbatch, int):  # as many for each rank as the policy's have
+        tokens = max(1, tokens * own.parallel.context // recipe.parallel.context)
+    return own.but(train=own.train.but(tokens_per_microbatch=tokens))
 
 
 def check_roles(recipe: Recipe) -> None:
@@ -44,12 +47,14 @@ def check_roles(recipe: Recipe) -> None:
             raise InputError(f"{role} is set, but only algorithm.name={name} has one.")
     for role in recipe.roles:
         recipe_of(role, recipe)
+    if recipe.teacher.model.get("lora"):
+        raise InputError("teacher.model.lora would load no adapter. Name a merged model.")
+    if recipe.generates and recipe.data.completion_column:
+        raise InputError("data.completion_column is set, but only algorithm.name=sft reads it.")
     if not recipe.generates:
-        sampling = recipe.generation.model_dump(
-            include={"temperature", "top_p", "top_k", "dedicated_devices"}, exclude_defaults=True
-        )
-        unused = [*(f"generation.{key}" for key in sampling), *["reward"] * bool(recipe.rewards)]
-        unused += ["environment.name"] * bool(recipe.environment.name)
+        sampling = recipe.generation.model_dump(exclude_defaults=True).keys() & SAMPLING
+        unused = [f"generation.{key}" for key in sorted(sampling)] + ["reward"] * bool(recipe.rewards)
+        unused += ["environment.name"] * bool(recipe.environment.name) + [*recipe.roles[1:]]
         unused += ["algorithm.advantage"] * (recipe.algorithm.advantage != "none")
         if unused:
             raise InputError(f"{unused[0]} is set, but algorithm.name=sft samples nothing.")

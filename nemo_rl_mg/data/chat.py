@@ -78,8 +78,8 @@ class Chat:
         They are the tokens of an episode in which the model gave these replies, so no turn is rewritten later.
         """
         if isinstance(prompt, str):
-            if len(completion) > 1:
-                raise InputError("a completion of several messages needs data.chat_template.")
+            if len(completion) > 1 or completion[0].get("tool_calls"):
+                raise InputError("a completion of several messages, or with tool calls, needs data.chat_template.")
             return [self._ended(self._ids(completion[0]["content"]))]
         turns: list[np.ndarray] = []
         replies = [at for at, message in enumerate(completion) if message["role"] == "assistant"]

@@ -61,7 +61,8 @@ class Columns:
         if not needs_completion:
             return cls(str(prompt), find("answer", options.answer_column, ANSWERS, needs_answer), source, needs_answer)
         messages = _at(row, prompt)
-        is_whole = isinstance(messages, list) and messages and _is_message(messages[-1]) and _is_reply(messages[-1])
+        has_replies = isinstance(messages, list) and any(_is_message(one) and _is_reply(one) for one in messages)
+        is_whole = has_replies and "completion" not in names
         completion = (
             prompt
             if is_whole and not options.completion_column
@@ -122,7 +123,7 @@ def _text_or_messages(row: Row, name: str) -> str | Messages:
 
 
 def _is_reply(message: dict[str, Any]) -> bool:
-    return bool(message["role"] == "assistant")
+    return bool(message.get("role") == "assistant")
 
 
 def _is_message(message: Any) -> bool:

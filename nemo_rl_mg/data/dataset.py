@@ -60,9 +60,9 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """Of a few prompts, so that a bad row can be mended without ending the run."""
-        return xxhash.xxh3_64_hexdigest(
-            json.dumps([self[at].prompt for at in range(min(len(self), 8))], default=str).encode()
-        )
+        examples = [self[at] for at in range(min(len(self), 8))]
+        texts = [one.prompt for one in examples] + [one.completion for one in examples if one.completion]
+        return xxhash.xxh3_64_hexdigest(json.dumps(texts, default=str).encode())
 
     def place(self, index: int) -> str:
         at = bisect.bisect(self._starts, index) - 1

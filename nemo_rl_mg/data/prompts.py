@@ -1,6 +1,8 @@
 """Prompts, tokenised as they are drawn."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,10 +47,11 @@ class Prompts:
         example = self.dataset[index]
         try:
             dressed = self._chat.dress(example.prompt)
-            ids = self._chat.encode(dressed, self._tools)
+            tools = _own_tools(example) if example.completion else self._tools
+            ids = self._chat.encode(dressed, tools)
             if not len(ids):
                 raise InputError("its prompt has no tokens.")
-            turns = self._chat.encode_turns(dressed, example.completion, self._tools) if example.completion else []
+            turns = self._chat.encode_turns(dressed, example.completion, tools) if example.completion else []
             if (excess := self._excess(len(ids), sum(map(len, turns)))) and not self._drops:
                 raise InputError(excess)
         except InputError as error:
@@ -61,3 +64,13 @@ class Prompts:
         if prompt + rest > self._longest_whole:
             return f"it has {prompt + rest} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
         return None
+
+
+def _own_tools(example: Example) -> list[Any] | None:
+    """A demonstration's column `tools`."""
+    tools = example.row.get("tools") or None
+    with suppress(ValueError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    if not (tools is None or isinstance(tools, list)):
+        raise InputError(f"tools must be a list, not {tools!r:.80}.")
+    return tools

@@ -55,15 +55,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / file for file in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
 
 
-def fingerprint(folder: Path) -> str:
-    """Of pieces from all over the weights, which tell one model from another without reading it whole."""
+def identity(name: str) -> str:
+    """From pieces from all over the weights, which tell one model from another without reading it whole."""
     digest = xxhash.xxh3_64()
-    for file in weight_files(folder):
+    for file in weight_files(fetch(name)):
         with file.open("rb") as stream:
             for piece in range(64):
                 stream.seek(file.stat().st_size * piece // 64)
                 digest.update(stream.read(4096))
-    return digest.hexdigest()
+    return f"a model with the fingerprint {digest.hexdigest()}"
 
 
 def _with_random_weights(name: str) -> Path:

@@ -33,6 +33,10 @@ class Adapters:
         self._chunks, options = chunks, recipe.model.lora
         self._rank, self._alpha = options.rank, options.scale * options.rank
         chosen = {name for chunk in chunks for name, _ in chunk.named_modules() if _kind(name) in options.targets}
+        everywhere = torch.tensor(len(chosen), device=recipe.cluster.device)
+        torch.distributed.all_reduce(everywhere)
+        if not everywhere:
+            raise InputError(f"model.lora.targets: the model has no {' or '.join(options.targets)} projection.")
         self._peft = LoRA(target_modules=sorted(chosen), dim=self._rank, alpha=self._alpha)
         for chunk in chunks:
             chunk.requires_grad_(False)

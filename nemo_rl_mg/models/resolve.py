@@ -36,19 +36,19 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
     shape = shape_of(recipe)
     check_layout(recipe, shape)
     check_generator_layout(recipe, shape)
-    _check_lora(recipe)
     recipe = recipe.but(
         cluster=recipe.cluster.but(device=_device(recipe)) if here else _fill(recipe.cluster, device="cuda")
     )
     on_gpu = recipe.cluster.device == "cuda"
-    if not is_tested and not (uses_transformer_engine(recipe) if here else on_gpu):
+    has_engine = uses_transformer_engine(recipe) if here else on_gpu
+    if not is_tested and not has_engine:
         raise InputError(
             f"model.name: {config.get('model_type')} models need a GPU and Transformer Engine. "
             f"These run anywhere: {', '.join(tested_families())}."
         )
     if not is_tested:
         log.warning("%s models are untested here. Watch train/token_mult_prob_error.", config.get("model_type"))
-    if here and on_gpu and not uses_transformer_engine(recipe):
+    if on_gpu and not has_engine:
         log.warning("Transformer Engine is not installed, so the slower portable layers run. Install the `gpu` extra.")
 
     recipe = recipe.but(
@@ -58,7 +58,8 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
             recipe.train, tokens_per_microbatch=(8192 if on_gpu else 1024) * recipe.parallel.context, packing=is_tested
         ),
     )
-    check_fp8(recipe, has_transformer_engine=uses_transformer_engine(recipe) if here else on_gpu)
+    check_fp8(recipe, has_engine)
+    _check_lora(recipe, groups_experts=has_engine and config.get("model_type") == "nemotron_h" and shape.experts > 0)
     generation, top_k = recipe.generation, recipe.generation.top_k
     if generation.backend == "transformers" and (
         generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
@@ -92,6 +93,8 @@ def resolve_roles(recipe: Recipe, here: bool = True) -> dict[Role, Recipe]:
         own = recipe_of(role, recipe)
         with blaming(role):
             recipes[role] = resolve(own, here)
+            if (length := shape_of(own).max_tokens) < longest_prompt(recipe) + recipe.generation.max_new_tokens:
+                raise InputError(f"its model takes only {length} tokens. Lower data.max_prompt_tokens.")
     return recipes
 
 
@@ -104,15 +107,21 @@ def longest_prompt(recipe: Recipe) -> int:
     return asked or length - recipe.generation.max_new_tokens
 
 
-def _check_lora(recipe: Recipe) -> None:
+def _check_lora(recipe: Recipe, groups_experts: bool) -> None:
+    """`groups_experts`: the model's layer spec has grouped products, whatever the options say."""
     if not (lora := recipe.model.lora):
         return
     if lora.rank % recipe.parallel.tensor:
         raise InputError(f"parallel.tensor must divide model.lora.rank, {lora.rank}.")
     if recipe.parallel.fully_sharded:
         raise InputError("model.lora can't be used with parallel.fully_sharded.")
-    if recipe.parallel.expert_tensor > 1 and "experts" in lora.targets:
-        raise InputError("model.lora.targets has experts, which needs parallel.expert_tensor=1.")
+    for obstacle, holds in {
+        "parallel.expert_tensor": recipe.parallel.expert_tensor > 1,
+        "model.megatron.moe_grouped_gemm": recipe.model.megatron.get("moe_grouped_gemm"),
+        "Transformer Engine's layers for this family": groups_experts,
+    }.items():
+        if holds and "experts" in lora.targets:
+            raise InputError(f"model.lora.targets has experts, which can't have adapters with {obstacle}.")
 
 
 def _fill(section: Any, **values: Any) -> Any:

@@ -20,6 +20,7 @@ def prepare(device: str) -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # tensor-parallel overlap depends on the order of launches
     if on_cpu:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling Megatron's fused operators takes longer than they save
+        bridge.hide_gpu_packages()
     bridge.load()
     from nemo_rl_mg.models.context import context_indices
     from nemo_rl_mg.models.portable.mamba import causal_convolution

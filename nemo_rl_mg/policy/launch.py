@@ -10,6 +10,7 @@ from nemo_rl_mg.config.schema import Parallel, Role
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
+from nemo_rl_mg.models.peft_folder import write_adapter
 
 
 def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int) -> Any:
@@ -41,3 +42,6 @@ def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
             model.choose_what_learns()
         model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])
         write_folder(folder, model.export_weights(), model.folder, recipe.model.dtype)
+        if model.adapters:
+            (folder / "adapter").mkdir()
+            write_adapter(folder / "adapter", model.adapters.factors(model.export_weights), recipe.model)

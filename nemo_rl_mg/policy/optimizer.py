@@ -54,6 +54,7 @@ class Optimizer:
         self._host = HostState(self.parts, device) if self.options.on_host else None
         self.updates = 0  # counts those that were skipped too
         self._is_gathered = True
+        steps = recipe.train.steps - recipe.algorithm.critic_warmup_steps
         warmup = self.options.warmup_steps * self.updates_per_step
         self._schedule = OptimizerParamScheduler(
             self.megatron,
@@ -61,7 +62,7 @@ class Optimizer:
             max_lr=self.options.lr,
             min_lr=self.options.min_lr,
             lr_warmup_steps=warmup,
-            lr_decay_steps=max(recipe.train.steps * self.updates_per_step, warmup + 1),
+            lr_decay_steps=max(steps * self.updates_per_step, warmup + 1),
             lr_decay_style=self.options.schedule,
             start_wd=self.options.weight_decay,
             end_wd=self.options.weight_decay,

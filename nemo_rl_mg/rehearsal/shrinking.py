@@ -9,11 +9,12 @@ from nemo_rl_mg.compat import vllm_kernels
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.config.roles import recipe_of
-from nemo_rl_mg.config.schema import Parallel
+from nemo_rl_mg.config.schema import Model, Parallel
 from nemo_rl_mg.models.layout import SIZES
 from nemo_rl_mg.models.resolve import longest_prompt, shape_of
 
-MOST_RANKS, MOST_VLLM_RANKS, LAYERS, NEW_TOKENS, PROMPT_TOKENS = 8, 2, 4, 8, 8192
+MOST_RANKS, MOST_VLLM_RANKS, LAYERS, LORA_RANK = 8, 2, 4, 4
+NEW_TOKENS, PROMPT_TOKENS = 8, 8192
 
 # The most that each size of a config may be. All allow two ranks of every kind.
 SMALL = {
@@ -54,11 +55,9 @@ def small_recipe(recipe: Recipe, folder: Path) -> tuple[Recipe, list[str]]:
     recipes = {role: recipe_of(role, recipe) for role in recipe.roles}
     layouts = {role: _small_layout(own) for role, own in recipes.items()}
     parallel, ranks = layouts["policy"][0], max(ranks for _, ranks in layouts.values())
-    models = {role: {"name": str(folder / role), "dtype": "float32", "megatron": {}} for role in recipes}
+    models = {role: _small_model(own.model, folder / role) for role, own in recipes.items()}
     others = {
-        role: getattr(recipe, role).but(
-            model=getattr(recipe, role).model | models[role], parallel=layouts[role][0].model_dump()
-        )
+        role: getattr(recipe, role).but(model=models[role].model_dump(), parallel=layouts[role][0].model_dump())
         for role in recipe.roles[1:]
     }
     generation, unchecked = _small_generation(recipe, ranks)
@@ -75,9 +74,10 @@ def small_recipe(recipe: Recipe, folder: Path) -> tuple[Recipe, list[str]]:
     if recipe.generates:  # a random model earns no reward, so the entropy moves its weights, and a lost sync would show
         algorithm = algorithm.but(entropy_coef=algorithm.entropy_coef or 0.01)
     else:  # the loss must be the plain mean, to be checked
+        unchecked += ["the keys of algorithm: plain SFT ran"] * (recipe.algorithm != Algorithm(name="sft"))
         updates, algorithm = 1, Algorithm(name="sft")
     small = recipe.but(
-        model=recipe.model.but(**models["policy"]),
+        model=models["policy"],
         **others,
         cluster=recipe.cluster.but(device="cpu", nodes=1, devices_per_node=devices, address=None, max_restarts=0),
         parallel=parallel,
@@ -103,6 +103,11 @@ def small_recipe(recipe: Recipe, folder: Path) -> tuple[Recipe, list[str]]:
     return small, unchecked
 
 
+def _small_model(model: Model, folder: Path) -> Model:
+    lora = model.lora and model.lora.but(rank=LORA_RANK, alpha=LORA_RANK * model.lora.scale)
+    return model.but(name=str(folder), dtype="float32", megatron={}, lora=lora)
+
+
 def _small_layout(recipe: Recipe) -> tuple[Parallel, int]:
     sizes = {size: min(getattr(recipe.parallel, size), 2) for size in SIZES}
     parallel = recipe.parallel.but(**sizes, layers_per_stage=None)
@@ -115,7 +120,7 @@ def _small_generation(recipe: Recipe, ranks: int) -> tuple[Any, list[str]]:
     """vLLM runs where a CPU can have it ready in a minute."""
     generation, shape = recipe.generation, shape_of(recipe)
     if not recipe.generates:
-        return generation.but(vllm={}), []
+        return generation, []
     sizes = {size: min(getattr(generation, size), 2) for size in ("tensor_parallel", "data_parallel")}
     replica = math.prod(sizes.values())
     engines = replica if generation.dedicated_devices else ranks

@@ -5,6 +5,7 @@ from pathlib import Path
 from nemo_rl_mg import files
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.errors import DamagedCheckpoint, InputError
+from nemo_rl_mg.models import hub
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.trainer.checkpoints import Checkpoint, Checkpoints
 
@@ -13,6 +14,10 @@ def export(source: Path, folder: Path, model: str | None = None) -> Checkpoint:
     """`source` is a checkpoint, or a run directory for its newest whole one. `model` is where its model is now."""
     checkpoint = _choose(source)
     recipe = load_recipe({"model": checkpoint.state["recipe"]["model"]}, [f"model.name={model}"] if model else [])
+    if recipe.model.lora and checkpoint.state["identity"]["model.name"] != hub.identity(recipe.model.name):
+        raise InputError(
+            f"{recipe.model.name} is not the model that these adapters were trained on. Name that in --model."
+        )
     with files.new_folder(folder.absolute()) as draft:
         from nemo_rl_mg.policy.launch import export_checkpoint
 

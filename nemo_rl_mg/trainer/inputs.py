@@ -38,6 +38,8 @@ class Inputs:
 def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
     check_trackers(recipe)
     roles = resolve_roles(recipe, here)
+    if recipe.algorithm.critic_warmup_steps >= recipe.train.steps:
+        log.warning("algorithm.critic_warmup_steps takes all of train.steps, so the policy will not change.")
     for key, names in BUILT_IN.items():
         if (name := getattr(recipe.algorithm, key)) not in names:
             plugins.load(name, f"algorithm.{key}")
@@ -84,7 +86,7 @@ def _checked_model(recipe: Recipe, chat: Chat, section: str) -> dict[str, Any]:
     if section != "model" and not chat.is_understood_by(Chat(folder, Data(chat_template=False))):
         raise InputError("model.name: its tokenizer gives other ids than the policy's.")
     return {
-        f"{section}.name": f"a model with the fingerprint {hub.fingerprint(folder)}",
+        f"{section}.name": hub.identity(recipe.model.name),
         f"{section}.freeze_router": recipe.model.freeze_router,
         f"{section}.lora": lora and f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(sorted(lora.targets))}",
     }

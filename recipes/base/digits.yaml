@@ -6,6 +6,6 @@ data:
   max_prompt_tokens: 16
 reward: ../examples/digits.py:repeats
 generation: {max_new_tokens: 4}
-optimizer: {lr: 2.0e-3}
-train: {steps: 150, prompts_per_step: 16}
-validation: {every: 30}
+optimizer: {lr: 2.0e-3, schedule: linear}
+train: {steps: 130, prompts_per_step: 16}
+validation: {every: 26}

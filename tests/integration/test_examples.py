@@ -47,3 +47,10 @@ def test_the_example_of_a_whole_loop_learns_in_under_fifty_lines(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[0] == pytest.approx(0.6931) and losses[-1] < 0.2 and len(example.read_text().splitlines()) < 50
     assert (tmp_path / "dpo-model/model.safetensors").exists()
+
+
+def test_the_tutorials_commands_run(tmp_path):
+    script = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@"; }}\n' + "".join(blocks("tutorial.md", "bash"))
+    script = script.replace("train quickstart", "train quickstart train.steps=1 validation.max_prompts=2")
+    output = subprocess.check_output(["bash", "-e", "-c", script], cwd=tmp_path, text=True)
+    assert all(part in output for part in ("report.html", "It fits", "pass  log-probs", "#SBATCH --account=mine"))

@@ -5,6 +5,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from tests.support import oracle
 from tests.support.workers import on_ranks, recipe_for
@@ -93,3 +94,8 @@ def test_adapters_start_alike_and_resume_in_any_layout(small_model, tmp_path, fa
         sum(file.stat().st_size for file in tmp_path.glob("*.distcp"))
         < 3 * hub.weight_files(small_model(family))[0].stat().st_size
     )
+
+
+def test_targets_that_the_model_lacks_are_refused(small_model):
+    with pytest.raises(InputError, match="has no mamba projection"):
+        on_ranks(recipe_for(small_model("llama"), "pipeline=2", "model.lora.targets=[mamba]"), lambda rank: None)

@@ -3,6 +3,7 @@ import shutil
 import sys
 
 import pytest
+from safetensors.torch import load_file
 
 from nemo_rl_mg.config import bundled_recipes, load_recipe
 from tests.support import oracle, runs
@@ -72,3 +73,8 @@ def test_a_run_resumes_exactly(tmp_path, name):
     assert (run / "logs/generator-0.log").exists() == (name != "sft")
     runs.command("export", run, tmp_path / "exported")
     oracle.assert_same_tensors(oracle.read_weights(tmp_path / "exported"), oracle.read_weights(run / "hf"), 1e-6)
+    if name == "lora":
+        adapters = (load_file(folder / "adapter/adapter_model.safetensors") for folder in (tmp_path / "exported", run))
+        oracle.assert_same_tensors(*adapters, 0)
+        other = f"--model={load_recipe('grpo-small-moe-cpu').model.name}"
+        assert "is not the model" in runs.command("export", run, tmp_path / "other", other, status=2).stderr

@@ -1,5 +1,7 @@
 """Each patch in `compat` is still needed: the upstream source that it works around is still there."""
 
+import subprocess
+import sys
 from importlib.metadata import distribution, version
 from pathlib import Path
 
@@ -79,3 +81,11 @@ def test_the_norm_of_a_long_tensor_is_exact_with_the_patch():
 
     values = torch.rand(30_000_000, generator=torch.Generator().manual_seed(0))
     assert _norm(0, None, [[values]], False)[0].item() == pytest.approx(values.double().norm().item(), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_process_on_the_cpu_never_imports_a_gpu_package(tmp_path):
+    for package in ("transformer_engine", "mamba_ssm", "apex"):
+        (tmp_path / f"{package}.py").write_text("raise SystemExit('imported')")
+    code = "from nemo_rl_mg.models import runtime; runtime.prepare('cpu'); import nemo_rl_mg.policy.worker"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

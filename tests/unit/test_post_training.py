@@ -68,6 +68,18 @@ def test_sft_keeps_a_reply_that_the_template_would_rewrite(demonstrate):
     assert found == "u:a</s>\na:[hm|b</s>]\nu:c</s>\na:[d</s>]"
 
 
+@pytest.mark.parametrize("tools", [[{"name": "add"}], '[{"name": "add"}]'])
+def test_sft_shows_a_rows_own_tools_and_leaves_out_an_unanswered_message(demonstrate, tools):
+    found = demonstrate({"messages": say("a", "b", "c"), "tools": tools}, template="{{ tools[0].name }} " + TURNS)
+    assert found == "add u:a</s>\na:[b</s>]"
+
+
+def test_a_teacher_that_is_too_short_is_refused(small_model):
+    values = {"model": {"name": str(small_model("llama"))}, "teacher": {"model": {"name": str(small_model("qwen3"))}}}
+    with pytest.raises(InputError, match="takes only 512 tokens"):
+        resolve_roles(resolve(load_recipe(values, ["algorithm.name=distill"])))
+
+
 def test_sft_without_a_template_adds_the_end_token(demonstrate):
     assert demonstrate({"prompt": "1+", "completion": "1"}, "data.chat_template=false") == "1+[1</s>]"
 
@@ -122,6 +134,8 @@ def test_a_critic_inherits_and_a_teacher_does_not():
         0.5,
         0.1,
     )
+    own = load_recipe(BASE, [*policy, "algorithm.name=ppo", "critic.model.lora.alpha=6"])
+    assert recipe_of("critic", own).model.lora.scale == 3
     teacher = recipe_of("teacher", load_recipe(BASE, [*policy, "algorithm.name=distill", "teacher.model.name=c/d"]))
     assert (teacher.parallel.tensor, teacher.model.lora, teacher.model.dtype) == (1, None, "bfloat16")
 
@@ -134,6 +148,11 @@ def test_a_critic_inherits_and_a_teacher_does_not():
         ("algorithm.name=ppo critic.parallel.tensor=3", "For the critic: parallel.tensor"),
         ("critic.optimizer.lr=1", "only algorithm.name=ppo"),
         ("algorithm.critic_warmup_steps=1", "needs a critic"),
+        ("algorithm.distill_kl=forward", "needs a teacher"),
+        ("algorithm.name=sft algorithm.overlong_share=0.1", "needs an advantage"),
+        ("algorithm.name=distill teacher.model.name=c/d teacher.model.lora.rank=2", "would load no adapter"),
+        ("data.completion_column=reply", "only algorithm.name=sft"),
+        ("model.lora.rank=2 model.megatron.moe_grouped_gemm=true", "can't have adapters"),
         ("algorithm.advantage=none", "the loss needs one"),
         ("algorithm.name=sft generation.top_k=5", "generation.top_k is set"),
         ("algorithm.name=sft reward=math", "reward is set"),
