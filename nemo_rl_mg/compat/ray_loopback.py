@@ -20,7 +20,8 @@ def daemon_environment(scratch: Path) -> dict[str, str]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(Path.home() / ".ray")
     kept = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    return kept | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+    priority = {"RAY_worker_niceness": "0"}  # at Ray's 15, any other job all but stops a worker
+    return kept | priority | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from nemo_rl_mg.config.keys import explain, keys
+from nemo_rl_mg.config.recipe import Recipe
 from nemo_rl_mg.config.roles import check_roles
-from nemo_rl_mg.config.schema import Recipe
 from nemo_rl_mg.config.section import merged
 from nemo_rl_mg.config.upstream import check_passed_through
 from nemo_rl_mg.errors import InputError, nearest

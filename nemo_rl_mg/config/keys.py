@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nemo_rl_mg.config.schema import Lora, Recipe, Reward
+from nemo_rl_mg.config.recipe import Recipe
+from nemo_rl_mg.config.schema import Lora, Reward
 from nemo_rl_mg.errors import nearest
 
 

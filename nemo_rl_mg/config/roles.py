@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from nemo_rl_mg.config.keys import explain
-from nemo_rl_mg.config.schema import Recipe, Role
+from nemo_rl_mg.config.recipe import Recipe, Role
 from nemo_rl_mg.config.section import merged
 from nemo_rl_mg.config.upstream import check_passed_through
 from nemo_rl_mg.errors import InputError

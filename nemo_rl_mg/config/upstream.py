@@ -5,7 +5,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_mg.config.schema import Recipe
+from nemo_rl_mg.config.recipe import Recipe
 from nemo_rl_mg.errors import nearest
 
 # Upstream options that one of our keys decides, so that the trainer and the generator can't be set apart.

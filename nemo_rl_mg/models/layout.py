@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from nemo_rl_mg.config.schema import Parallel, Recipe
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.shape import Shape
 

@@ -2,31 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from enum import Enum
 from typing import Any
 
 import torch
 from megatron.bridge import AutoBridge
-from megatron.bridge.models.conversion.model_bridge import ModelConfigNotSupportedError
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
-from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer.module import convert_module_to_dtype_except_fp32_marked
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from nemo_rl_mg.compat.megatron_layers import mend_layers
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.schema import Role
+from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.building import build_chunks
 from nemo_rl_mg.models.experts import Experts, Read, is_expert
 from nemo_rl_mg.models.families import family_of
 from nemo_rl_mg.models.folder import is_trained, trained_shapes
 from nemo_rl_mg.models.lora import Adapters
-from nemo_rl_mg.models.options import megatron_options
-from nemo_rl_mg.models.portable import specs
-from nemo_rl_mg.models.resolve import shape_of, uses_transformer_engine
+from nemo_rl_mg.models.resolve import shape_of
 from nemo_rl_mg.models.value_head import replace_output_layer
 
 VOCABULARY = ("embeddings.weight", "lm_head.weight")
@@ -37,23 +30,20 @@ class Model:
 
     def __init__(self, recipe: Recipe) -> None:
         self.folder, self._recipe = hub.fetch(recipe.model.name), recipe
-        self._family = family_of(hub.read_config(recipe.model.name))
+        family = family_of(hub.read_config(recipe.model.name))
         self.shape = shape_of(recipe)
         try:
             self.bridge = AutoBridge.from_hf_pretrained(self.folder)
         except ValueError as error:
             raise InputError(f"model.name: Megatron-Bridge can't import it: {error}") from error
         self.hf_config = self.bridge.hf_pretrained.config.get_text_config()
-        self.chunks: list[Any] = self._build(recipe)  # one for each virtual stage
+        self.chunks = build_chunks(self.bridge, recipe, family)
         self.config = self.chunks[0].config
-        for chunk in self.chunks:
-            _refuse_unusual_head(chunk)
-            mend_layers(chunk)
         try:
             self._tasks = self.bridge.get_conversion_tasks(self.chunks)
         except ValueError as error:
             raise InputError(f"model.name: {' '.join(str(error).partition('If the HF config')[0].split())}") from error
-        self._expert_tasks = [task for task in self._tasks if self._family.is_tested and is_expert(task)]
+        self._expert_tasks = [task for task in self._tasks if family.is_tested and is_expert(task)]
         self._tasks = [task for task in self._tasks if not (self._expert_tasks and is_expert(task))]
         self._experts = Experts(self._expert_tasks, int(recipe.generation.bucket_mib * 2**20))
         self.adapters: Adapters | None = None
@@ -130,39 +120,6 @@ class Model:
             for name, tensor in loaded.get(index, {}).items():
                 own[name].copy_(tensor)
 
-    def _build(self, recipe: Recipe) -> list[Any]:
-        try:
-            config, build = self.bridge.get_model_config(), None
-        except ModelConfigNotSupportedError:
-            config = self.bridge.to_megatron_provider(load_weights=False)
-            build = config.provide_distributed_model
-        family, pattern = self._family, getattr(config, "hybrid_layer_pattern", None)
-        options = (
-            megatron_options(recipe, self.shape.layers, pattern)
-            | family.megatron(self.hf_config)
-            | recipe.model.megatron
-        )
-        for name, value in options.items():
-            kind = type(getattr(config, name, None))
-            if issubclass(kind, Enum) and isinstance(value, str):
-                if value not in kind.__members__:
-                    raise InputError(f"model.megatron.{name} must be {' or '.join(kind.__members__)}, not {value}.")
-                value = kind[value]
-            setattr(config, name, value)
-        if not uses_transformer_engine(recipe):
-            specs.use_portable_layers(config, is_hybrid=bool(pattern))
-        bare = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
-        try:
-            if build:
-                config.finalize()
-            chunks = build(**bare) if build else self.bridge.get_model(config, load_weights=False, **bare)
-        except (AssertionError, ValueError, NotImplementedError) as error:
-            raise InputError(f"Megatron refuses this model with these options: {error}") from error
-        if not family.is_tested:  # the tested ones make each tensor in the precision that it needs
-            for chunk in chunks:
-                convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
-        return list(chunks)
-
 
 def checkpoint_metadata() -> dict[str, Any]:
     return {
@@ -170,11 +127,3 @@ def checkpoint_metadata() -> dict[str, Any]:
         "singleton_local_shards": False,
         "distrib_optim_sharding_type": "fully_reshardable",
     }
-
-
-def _refuse_unusual_head(chunk: Any) -> None:
-    """Tokens are scored from the output layer's weight alone."""
-    head = getattr(chunk, "output_layer", None)
-    is_plain = head is None or (type(head).forward is ColumnParallelLinear.forward and head.bias is None)
-    if not is_plain or chunk.config.use_mup:
-        raise InputError("model.name: its output layer scales, caps or shifts the logits, which can't be trained.")

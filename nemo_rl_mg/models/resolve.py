@@ -4,9 +4,8 @@ import logging
 from typing import Any
 
 from nemo_rl_mg.compat.bridge import is_installed
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.config.roles import blaming, recipe_of
-from nemo_rl_mg.config.schema import Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of, tested_families

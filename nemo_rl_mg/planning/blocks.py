@@ -27,6 +27,12 @@ class Block:
     key_heads: int = 1  # ...which can be split this many ways
     state: int = 0  # float32 values that a sequence has there
 
+    def on_one_of(self, expert_ranks: int) -> tuple[Weight, ...]:
+        experts = [place for place, weight in enumerate(self.weights) if weight.kind == "experts"]
+        if not experts:
+            return self.weights
+        return self.weights[: experts[0] + len(experts) // expert_ranks] + self.weights[experts[-1] + 1 :]
+
     def __add__(self, other: "Block") -> "Block":
         sums = (self.weights + other.weights, self.saved + other.saved, self.keys + other.keys)
         return Block(*sums, max(self.key_heads, other.key_heads), self.state + other.state)

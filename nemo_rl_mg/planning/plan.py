@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.resolve import resolve_roles
-from nemo_rl_mg.planning.model import ModelMemory, Parts
+from nemo_rl_mg.planning.model import ModelMemory
+from nemo_rl_mg.planning.state import Parts
 
 GIB = 2**30
 PHASES = ("generate", "sync", "train")

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from nemo_rl_mg import files
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe, RecipeSource, load_recipe
-from nemo_rl_mg.config.schema import Role
+from nemo_rl_mg.config import Recipe, RecipeSource, Role, load_recipe
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import wait
 from nemo_rl_mg.errors import InputError

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.schema import Parallel, Role
+from nemo_rl_mg.config import Recipe, Role
+from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder

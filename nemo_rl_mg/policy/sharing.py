@@ -34,7 +34,7 @@ def shared_lengths(batch: Batch) -> tuple[Tensor, Tensor]:
     _, group = batch.groups.unique(return_inverse=True)
     leaders = torch.full_like(group, len(batch)).scatter_reduce_(0, group, torch.arange(len(batch)), "amin")[group]
     responses = torch.cat([batch.is_response.nonzero()[:, 0], batch.starts.new_zeros(1)])
-    prompts = responses[batch.response_lengths.cumsum(0) - batch.response_lengths] - batch.starts
+    prompts = responses[batch.response_starts] - batch.starts
     prompts = prompts * (batch.response_lengths > 0)
     prompts = prompts * (prompts == prompts[leaders])
     owners, offsets = torch.repeat_interleave(prompts), ragged_offsets(prompts)

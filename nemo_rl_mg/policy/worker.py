@@ -11,8 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.schema import Role
+from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.distributed.transport import Link, Parcel, Sender
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
@@ -46,9 +45,8 @@ class PolicyWorker:
         if recipe.train.share_prompts:
             Sharing(self.model.chunks)
         self.work = Work(self.model, self.device)
-        self.optimizer = (ShardedOptimizer if recipe.parallel.fully_sharded else Optimizer)(
-            self.model, recipe, self.device
-        )
+        kind = ShardedOptimizer if recipe.parallel.fully_sharded else Optimizer
+        self.optimizer = kind(self.model, recipe, self.device)
         self._as_reference: Callable[[], AbstractContextManager[None]] | None = None
         if self.model.adapters:
             self._as_reference = self.model.adapters.switched_off

@@ -67,10 +67,8 @@ def small_recipe(recipe: Recipe, folder: Path) -> tuple[Recipe, list[str]]:
     unchecked += [f"the value of model.megatron.{name}" for name in recipe.model.megatron]
     unchecked += [f"the value of generation.vllm.{name}" for name in recipe.generation.vllm]
     unchecked += ["the environment's steps, since a random model ends no turn"] * bool(recipe.environment.name)
-    updates, algorithm = (
-        min(recipe.train.updates_per_step, 2),
-        recipe.algorithm.but(max_sampling_rounds=2, critic_warmup_steps=0),
-    )
+    updates = min(recipe.train.updates_per_step, 2)
+    algorithm = recipe.algorithm.but(max_sampling_rounds=2, critic_warmup_steps=0)
     if recipe.generates:  # a random model earns no reward, so the entropy moves its weights, and a lost sync would show
         algorithm = algorithm.but(entropy_coef=algorithm.entropy_coef or 0.01)
     else:  # the loss must be the plain mean, to be checked

@@ -7,10 +7,10 @@ from typing import Any
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.compat import bridge, vllm_kernels
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.config.algorithm import BUILT_IN
 from nemo_rl_mg.config.roles import blaming
-from nemo_rl_mg.config.schema import Data, Role
+from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompt, Prompts
