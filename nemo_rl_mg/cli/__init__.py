@@ -101,7 +101,7 @@ def convert(
     """Print the same recipe in our keys. A script is read, never run."""
     from nemo_rl_mg.convert import convert
 
-    print(convert(file, overrides or ()), end="")
+    sys.stdout.buffer.write(convert(file, overrides or ()).encode())  # a recipe is UTF-8 in any locale
 
 
 @app.command()

@@ -120,4 +120,4 @@ class Rehearsal:
             raise RunError(f"They are {gap:.1e} from those that transformers gets from the export.")
         if not stale > TOLERANCE:
             raise RunError("The first step did not change them.")
-        return f"Within {gap:.0e} of transformers' on the export. The first step moved them by {stale:.0e}."
+        return f"Within {gap:.6f} of transformers' on the export. The first step moved them by {stale:.2f}."
