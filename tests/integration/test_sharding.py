@@ -12,6 +12,7 @@ LEARNS = ["optimizer.lr=1e-2", "optimizer.eps=1e-4", "algorithm.kl_coef=0.1"]
     ("family", "layout"),
     [
         ("llama", SHARDED),
+        ("qwen2", "fully_sharded=true"),
         ("qwen3_moe", f"{SHARDED} context=2 expert=2"),
         ("nemotron_h", f"{SHARDED} model.recompute_activations=true"),
         *(

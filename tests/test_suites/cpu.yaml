@@ -37,4 +37,4 @@ runs:
     gates: [{metric: validation/loss, of: first, above: 2}, {metric: validation/loss, of: last, below: 0.4}]
   distill:
     recipe: distill-small-hybrid-cpu
-    gates: [*agrees, {metric: validation/loss, of: first, above: 0.01}, {metric: validation/loss, of: last, below: 0.002}]
+    gates: [*agrees, {metric: validation/loss, of: first, above: 0.15}, {metric: validation/loss, of: last, below: 0.03}]

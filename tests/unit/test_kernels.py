@@ -42,6 +42,23 @@ def test_no_tensor_of_tokens_by_vocabulary_is_kept(options):
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 4096 * 4 / 10
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 2}, {"top_k": 2, "kept_ids": torch.tensor([[0, 1], [-1, -1], [2, 5]])}]
+)
+def test_given_ids_are_scored_under_the_temperature_alone(options):
+    hidden, weight = (
+        torch.randn(rows, 4, generator=torch.Generator().manual_seed(rows), requires_grad=True) for rows in (3, 9)
+    )
+    ids = torch.tensor([[8, 0], [3, 4], [1, 7]])
+    found = token_logprobs(
+        hidden, weight, torch.tensor([0, 1, 2]), temperature=0.7, top_ids=ids, **options
+    ).top_logprobs
+    expected = (hidden @ weight.T / 0.7).log_softmax(1).gather(1, ids)
+    torch.testing.assert_close(
+        *((one, *torch.autograd.grad(one.sum(), (hidden, weight))) for one in (found, expected)), atol=1e-5, rtol=0
+    )
+
+
 def test_top_k_touches_only_the_kept_rows_in_the_backward_pass():
     hidden, weight = torch.randn(2, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     kept = (hidden @ weight.T).topk(3).indices
