@@ -124,7 +124,7 @@ def matrix_rate():
     import torch
 
     square, best = torch.randn(2048, 2048), float("inf")
-    for _ in range(12):
+    for _ in range(50):
         start = time.perf_counter()
         square @ square
         best = min(best, time.perf_counter() - start)
@@ -145,7 +145,8 @@ def compare(row, questions, steps, microbatch):
             "output": {"dir": str(folder / "ours"), "save_every": None},
         }
         (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        our_peak, rate = peak_bytes("nemo_rl_mg", "train", folder / "recipe.yaml"), matrix_rate()
+        before, our_peak = matrix_rate(), peak_bytes("nemo_rl_mg", "train", folder / "recipe.yaml")
+        rate = max(before, matrix_rate())  # a busy moment would flatter the share
         rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
         ours = min(rows, key=lambda row: row["timing/train/total_step_time"])
         assert ours["train/scored_samples"] == PROMPTS * SAMPLES and ours["train/response_length"] == new_tokens
