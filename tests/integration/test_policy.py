@@ -15,6 +15,9 @@ from tests.support import oracle
 from tests.support.engines import generate, sync, worker_for
 from tests.support.workers import on_ranks, recipe_for
 
+# The others need a critic, a teacher or demonstrations, and are in test_post_training.py and the nightly suite.
+FROM_REWARDS = [name for name in PRESETS if name not in ("ppo", "sft", "distill")]
+
 
 def rollout_batch(folder, noise=0.0):
     """With rewards, of which one group's are equal, and the log-probs of an old policy and a generator."""
@@ -45,7 +48,7 @@ def update_of(batch, recipe):
 )
 def test_every_preset_gives_the_gradient_of_transformers(small_model, layout):
     folder, updates = small_model("llama"), {}
-    for name in PRESETS:
+    for name in FROM_REWARDS:
         algorithm = {"name": name, "kl_coef": 0.1, "entropy_coef": 0.05}
         recipe = load_recipe({"model": {"name": "a/b"}, "algorithm": algorithm, "generation": {"max_new_tokens": 64}})
         updates[name] = update_of(rollout_batch(folder, noise=0.2), recipe)
@@ -59,7 +62,7 @@ def test_every_preset_gives_the_gradient_of_transformers(small_model, layout):
         oracle.assert_same_tensors(gradients, wanted, 1e-4)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", FROM_REWARDS)
 def test_every_preset_learns_to_write_low_ids(small_model, name):
     recipe = recipe_for(
         small_model("llama"),
