@@ -11,6 +11,7 @@ from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.roles import recipe_of
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.families import family_of, tested_families
 from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.models.random_weights import write_random_model
 from nemo_rl_mg.models.resolve import resolve
@@ -70,7 +71,9 @@ class Rehearsal:
     def _data(self) -> str:
         for seed, role in enumerate(self._recipe.roles):
             name = recipe_of(role, self._recipe).model.name
-            write_random_model(self._folder / role, small_config(hub.read_config(name)), hub.side_files(name), seed)
+            if not family_of(config := hub.read_config(name)).is_tested:
+                raise InputError(f"{name} can't be rehearsed. A CPU runs only {', '.join(tested_families())}.")
+            write_random_model(self._folder / role, small_config(config), hub.side_files(name), seed)
         self._small, unchecked = small_recipe(self._recipe, self._folder)
         inputs = read_inputs(resolve(self._small))
         self._prompt = prompt = inputs.train.draw(0)
@@ -78,11 +81,8 @@ class Rehearsal:
         shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
         self._notes += [f"Not checked: {what}." for what in unchecked]
-        if prompt.turns:
-            return (
-                f"{len(inputs.train.dataset):,} rows. The first reply is {inputs.chat.decode(prompt.turns[0])!r:.40}."
-            )
-        return f"{len(inputs.train.dataset):,} rows. The first answer is {prompt.example.answer!r:.40}."
+        answer = inputs.chat.decode(prompt.turns[0]) if prompt.turns else prompt.example.answer
+        return f"{len(inputs.train.dataset):,} rows. The first answer is {answer!r:.40}."
 
     def _reward(self) -> str:
         """On the row's own answer, which a random model would never give."""

@@ -15,6 +15,7 @@ from tests.support.models import MODELS
 from tests.support.shapes import PUBLISHED, SHARED, write_shape
 
 QUICK = "grpo-small-hybrid-cpu"
+UNTESTED = {"model_type": "novel", "num_hidden_layers": 2}
 # A row in the layout of each hub data set.
 ROWS = {
     "nvidia": lambda text, answer: {"problem": text, "generated_solution": "So.", "expected_answer": answer},
@@ -60,11 +61,13 @@ def test_a_bundled_recipe_rehearses(tmp_path, name):
         ("data.prompt_column=problem", "data", "there is no data.prompt_column problem"),
         ("reward=broken.py:reward", "reward", "ZeroDivisionError"),
         ("parallel.tensor=3 cluster.devices_per_node=3", "layout", "does not divide num_attention_heads, 4"),
+        ("cluster.device=cuda model.name=.", "data", "A CPU runs only"),
         ("cluster.device=cuda cluster.device_memory_gib=1", "memory", "does not fit"),
     ],
 )
 def test_a_planted_mistake_is_caught_before_any_worker_starts(tmp_path, mistake, check, cause):
     (tmp_path / "broken.py").write_text("def reward(solution_str):\n    return 1 / 0\n")
+    (tmp_path / "config.json").write_text(json.dumps(hub.read_config(load_recipe(QUICK).model.name) | UNTESTED))
     result = runs.command("rehearse", QUICK, *mistake.split(), status=2, cwd=tmp_path)
     assert f"FAIL  {check}" in result.stdout and "Starting Ray" not in result.stdout
     assert cause in result.stderr and "Traceback" not in result.stderr
