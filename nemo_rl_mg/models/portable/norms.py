@@ -25,8 +25,7 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Tensor:
-        norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        inverse = (norms.square_() / x.shape[-1] + eps).rsqrt_()
+        inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt_()  # `vector_norm` is less exact on a CPU
         ctx.save_for_backward(x, scale, inverse)
         return (x * inverse).mul_(scale)
 
