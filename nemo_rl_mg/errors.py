@@ -28,3 +28,8 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     """The sentence " Did you mean X?", or nothing when no choice is close."""
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def printable(text: str) -> str:
+    """Nothing that YAML or a terminal takes for the end of a line, or for a command."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

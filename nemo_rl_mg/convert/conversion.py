@@ -18,7 +18,7 @@ from nemo_rl_mg.convert import nemo_rl, reading, verl
 from nemo_rl_mg.convert.source import Source
 from nemo_rl_mg.convert.tables import load_table
 from nemo_rl_mg.convert.values import Values, nest, with_overrides
-from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.errors import InputError, printable
 
 
 def convert(file: Path, overrides: Iterable[str] = ()) -> str:
@@ -64,7 +64,7 @@ def _checked(source: Source) -> Recipe:
             source.refuse(origin, problem.removesuffix("."))
     if reasons := list(source.refusals.values()) or problems:
         advice = "these settings don't convert. To change one, add key=value after the file."
-        raise InputError("\n  ".join([advice, *map(_printable, reasons)]))
+        raise InputError("\n  ".join([advice, *map(printable, reasons)]))
     return recipe
 
 
@@ -97,12 +97,7 @@ def _comments(source: Source, idle: list[str]) -> str:
         text += f"\n# {title}\n" if items or not text else ""
         for item in items:
             lines = textwrap.wrap(
-                _printable(item), 120, initial_indent="# - ", subsequent_indent="#   ", break_on_hyphens=False
+                printable(item), 120, initial_indent="# - ", subsequent_indent="#   ", break_on_hyphens=False
             )
             text += "\n".join(lines) + "\n"
     return text
-
-
-def _printable(text: str) -> str:
-    """Nothing that YAML or a terminal takes for the end of a line, or for a command."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -65,13 +65,13 @@ class Policy:
 
         With `unfiltered`, under the temperature alone. With `reference`, under that and the initial weights.
         """
-        if reference and not (self.recipe.algorithm.kl_coef or self.recipe.model.lora):
-            raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
         options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
         return self.scores(batch, reference=reference, top_ids=None, **options).logprobs
 
     def scores(self, batch: Batch, *, reference: bool = False, **options: Any) -> Scores:
         """Of each response token. `options` are those of `token_logprobs`, in the place of the recipe's."""
+        if reference and not (self.recipe.algorithm.kl_coef or self.recipe.model.lora):
+            raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
         plan, results = self._dispatch("scores", batch, reference, options)
         answers = {shard: result for (shard, answers), result in zip(self._shards, results, strict=True) if answers}
         order = torch.cat([sequences for shard in answers for sequences in plan[shard]])

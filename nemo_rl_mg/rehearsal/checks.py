@@ -9,7 +9,7 @@ from pathlib import Path
 from nemo_rl_mg import trainer
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.roles import recipe_of
-from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.errors import InputError, RunError, printable
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of, tested_families
 from nemo_rl_mg.models.layout import describe
@@ -78,7 +78,7 @@ class Rehearsal:
         inputs = read_inputs(resolve(self._small))
         self._prompt = prompt = inputs.train.draw(0)
         text = inputs.chat.tokenizer.decode(prompt.ids.tolist())
-        shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in text.split("\n"))
+        shown = map(printable, text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
         self._notes += [f"Not checked: {what}." for what in unchecked]
         answer = inputs.chat.decode(prompt.turns[0]) if prompt.turns else prompt.example.answer

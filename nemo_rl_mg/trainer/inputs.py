@@ -82,11 +82,11 @@ def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
 
 def _checked_model(recipe: Recipe, chat: Chat, section: str) -> dict[str, Any]:
     """Its part of the identity."""
-    folder, lora = hub.fetch(recipe.model.name), recipe.model.lora
-    if section != "model" and not chat.is_understood_by(Chat(folder, Data(chat_template=False))):
+    name, lora = recipe.model.name, recipe.model.lora
+    if section != "model" and not chat.is_understood_by(Chat(hub.fetch(name), Data(chat_template=False))):
         raise InputError("model.name: its tokenizer gives other ids than the policy's.")
     return {
-        f"{section}.name": hub.identity(recipe.model.name),
+        f"{section}.name": hub.identity(name),
         f"{section}.freeze_router": recipe.model.freeze_router,
         f"{section}.lora": lora and f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(sorted(lora.targets))}",
     }
