@@ -118,11 +118,13 @@ def report(
 
 
 @app.command()
-def setup() -> None:
+def setup(
+    gpu: Annotated[bool, typer.Option("--gpu", help="Also build the gpu extra. It needs nvcc, but no GPU.")] = False,
+) -> None:
     """Fetch and build now what first use would, and report what is installed."""
     from nemo_rl_mg.cli.setup import set_up
 
-    set_up()
+    set_up(gpu)
 
 
 def main() -> None:

@@ -3,20 +3,22 @@
 import sys
 from importlib.metadata import PackageNotFoundError, version
 
+from nemo_rl_mg.cli import gpu_extra
 from nemo_rl_mg.compat import bridge, vllm_kernels
 from nemo_rl_mg.errors import RunError
 
 PACKAGES = ("nemo-rl-mg", "torch", "megatron-core", "transformers", "vllm", "ray", "transformer-engine", "mamba-ssm")
 
 
-def set_up() -> None:
+def set_up(gpu: bool = False) -> None:
+    failures = _build_gpu_extra() if gpu else []
     import torch
 
     for package in PACKAGES:
         try:
             _report(package, version(package))
         except PackageNotFoundError:
-            _report(package, "not installed, so the portable layers run")
+            _report(package, "not installed, so the portable layers run. `setup --gpu` builds it")
     _report("megatron-bridge", f"{bridge.VERSION} in {bridge.fetch() or sys.prefix}")
     _report("GPUs", gpus := torch.accelerator.device_count())
     if not gpus:
@@ -26,6 +28,19 @@ def set_up() -> None:
             _report("vLLM's CPU kernels", vllm_kernels.build())
         except RunError as error:
             _report("vLLM's CPU kernels", f"not built. {error}")
+    if failures:
+        raise RunError("\n".join(failures))
+
+
+def _build_gpu_extra() -> list[str]:
+    """What went wrong. One part's failure does not stop the other."""
+    failures = []
+    for part in gpu_extra.PARTS:
+        try:
+            gpu_extra.build(part)
+        except RunError as error:
+            failures.append(str(error))
+    return failures
 
 
 def _report(name: str, state: object) -> None:

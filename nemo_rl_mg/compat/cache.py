@@ -29,11 +29,15 @@ def cached(folder: Path, make: Callable[[Path], None]) -> Path:
     return folder
 
 
+def package_index() -> str | None:
+    return os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX")
+
+
 def download(name: str, version: str, sha256: str, folder: Path) -> Path:
     """Fetch the file of a release that has this hash. Returns a wheel's path, or an sdist unpacked in `folder`."""
     import unearth
 
-    index = os.environ.get("PIP_INDEX_URL") or os.environ.get("UV_DEFAULT_INDEX")
+    index = package_index()
     finder = unearth.PackageFinder(index_urls=[index] if index else [])
     hashes = {"sha256": [sha256]}
     try:
