@@ -1,16 +1,13 @@
 """Megatron-Bridge, fetched on first use because pip can't install it beside vLLM (see 3rdparty/README.md)."""
 
-import compileall
 import importlib.machinery
-import importlib.util
-import shutil
 import sys
-import tempfile
 import types
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from nemo_rl_mg.compat.cache import cache_directory, cached, download
+from nemo_rl_mg.compat.cache import cached_wheel
+from nemo_rl_mg.compat.gpu_packages import is_installed
 from nemo_rl_mg.errors import RunError
 
 VERSION = "0.8.0"
@@ -20,31 +17,15 @@ SHA256 = "bebecae05d38b6de584427acaaf01bdbbab16ae48604881953dcc11b490b5960"
 UNGUARDED = ("megatron.bridge.peft.lora_layers", "megatron.bridge.models.muse_glimmer.modeling_muse_glimmer")
 
 
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
-
-
 def fetch() -> Path | None:
     """The folder in the cache that holds the bridge, or None if the environment has its own."""
     try:
         installed = version("megatron-bridge")
     except PackageNotFoundError:
-        return cached(cache_directory() / f"megatron-bridge-{VERSION}", _unpack)
+        return cached_wheel("megatron-bridge", VERSION, SHA256)
     if installed.partition("+")[0] != VERSION:
         raise RunError(f"megatron-bridge {installed} is installed, but {VERSION} is needed. Replace or uninstall it.")
     return None
-
-
-def _unpack(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        shutil.unpack_archive(download("megatron-bridge", VERSION, SHA256, Path(scratch)), folder, "zip")
-    compileall.compile_dir(folder, quiet=2)
-
-
-def hide_gpu_packages() -> None:
-    """For a process on the CPU. Megatron chooses their kernels if they import, whatever the device."""
-    for package in ("transformer_engine", "apex", "amp_C", "mamba_ssm", "causal_conv1d", "fla"):
-        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
 
 
 def load() -> None:

@@ -1,6 +1,8 @@
 """The user's cache of things that first use fetches or builds."""
 
+import compileall
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +29,17 @@ def cached(folder: Path, make: Callable[[Path], None]) -> Path:
                 make(draft)
                 draft.rename(folder)
     return folder
+
+
+def cached_wheel(name: str, version: str, sha256: str) -> Path:
+    """A folder for `sys.path` that holds this wheel, without its dependencies."""
+
+    def unpack(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            shutil.unpack_archive(download(name, version, sha256, Path(scratch)), folder, "zip")
+        compileall.compile_dir(folder, quiet=2)
+
+    return cached(cache_directory() / f"{name}-{version}", unpack)
 
 
 def package_index() -> str | None:

@@ -50,7 +50,7 @@ class _CudaMeansCpu(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+def gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
     """gloo gathers only equal shares, and Megatron's expert-tensor parallelism has others."""
     if all(output.shape == tensor.shape for output in outputs):
         return torch.distributed.distributed_c10d.all_gather(outputs, tensor, group, async_op)
@@ -111,7 +111,7 @@ def install() -> None:
     fsdp.DeviceMesh = SimpleNamespace(
         from_group=lambda groups, device_type, **more: DeviceMesh.from_group(groups, "cpu", **more)
     )
-    vars(torch.distributed)["all_gather"] = _gather_uneven
+    vars(torch.distributed)["all_gather"] = gather_uneven
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
     clip_grads.l2_norm_impl = _norm

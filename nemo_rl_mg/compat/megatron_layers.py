@@ -13,18 +13,17 @@ from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # keeps what a fused kernel would
 
 
-def supply_mamba(
-    gated_norm: type, context_indices: Callable[[list[int], int, int], torch.Tensor], always: bool
-) -> None:
+def supply_mamba(scan: type, gated_norm: type, context_indices: Callable[[list[int], int, int], torch.Tensor]) -> None:
     from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 
-    if always or not mamba_mixer.HAVE_MAMBA_SSM or mamba_mixer.causal_conv1d_fn is None:
+    if not mamba_mixer.HAVE_MAMBA_SSM:
         vars(mamba_mixer).update(
             HAVE_MAMBA_SSM=True,
+            TritonMambaSplitConv1dScan=scan,  # for the specs that name none
             ExtendedRMSNorm=gated_norm,
             _check_mamba_sequence_packing_support=lambda **_: (True, None),
         )
-    if always or mamba_context_parallel.tex is None:
+    if mamba_context_parallel.tex is None:
 
         def indices(bounds: torch.Tensor, total: int, size: int, rank: int) -> torch.Tensor:
             return context_indices(bounds.tolist(), size, rank).to(bounds.device)
@@ -34,7 +33,7 @@ def supply_mamba(
         )
 
 
-def supply_gated_delta_net(convolution: Callable[..., torch.Tensor], always: bool) -> None:
+def supply_gated_delta_net(convolution: Callable[..., torch.Tensor]) -> None:
     """Megatron has the delta rule in PyTorch, but only for one sequence a row, and still asks for `fla`."""
     from megatron.core.ssm.gated_delta_net import common, gdn
 
@@ -51,7 +50,7 @@ def supply_gated_delta_net(convolution: Callable[..., torch.Tensor], always: boo
         ]
         return torch.cat(outputs, 1), None
 
-    if always or not common.HAVE_FLA:
+    if not common.HAVE_FLA:
         vars(common).update(HAVE_FLA=True, l2norm=common.torch_l2norm)
         vars(gdn).update(causal_conv1d=causal_conv1d, chunk_gated_delta_rule=delta_rule)
 
@@ -62,6 +61,16 @@ def mend_latent_attention() -> None:
 
     if multi_latent_attention.QuantizedTensor is None:
         multi_latent_attention.QuantizedTensor = ()
+
+
+def allow_fused_accumulation() -> None:
+    """Transformer Engine's layers add their gradients straight into DDP's float32 buffer, if the config says so.
+
+    Megatron's output layer then asks for Apex, though we never call that layer: the log-prob kernel takes its place.
+    """
+    from megatron.core.tensor_parallel import layers
+
+    layers._grad_accum_fusion_available = True
 
 
 def mend_layers(chunk: torch.nn.Module) -> None:

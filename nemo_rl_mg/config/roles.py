@@ -23,7 +23,7 @@ def recipe_of(role: Role, recipe: Recipe) -> Recipe:
         return recipe
     values: dict[str, Any] = recipe.model_dump(exclude={"critic", "teacher"})
     if role == "teacher":
-        values |= {"model": {"dtype": recipe.model.dtype}, "parallel": {}, "optimizer": {}}
+        values |= {"model": recipe.model.model_dump(include={"dtype", "layer_spec"}), "parallel": {}, "optimizer": {}}
     values = merged(values, getattr(recipe, role).model_dump())
     values["generation"] = {key: values["generation"][key] for key in KEPT_OF_GENERATION}
     values["generation"] |= {"replay_routes": False}

@@ -27,6 +27,8 @@ class Model(Section):
     """A Hugging Face hub id, or a folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPU and float32 on CPU. Gradients and optimizer state are always float32."""
+    layer_spec: Literal["auto", "transformer_engine", "portable"] = "auto"
+    """Whose layers the trainer runs. `auto` is Transformer Engine's on GPU, where it is installed and can run."""
     float32_head: bool = False
     """Compute the logits in float32, in the trainer and the generator alike."""
     recompute_activations: bool = False
@@ -173,7 +175,7 @@ class Generation(Sampling):
     replay_kept_set: Switch = "auto"
     """The trainer uses the top-k set that the generator sampled from. `auto` does for a top-k up to 256."""
     offload: Switch = "auto"
-    """Move the trainer to the host while engines on its devices generate. `auto` does on GPU."""
+    """Hold on the host a policy whose devices generate, and a critic or teacher that is idle. `auto` does on GPU."""
     bucket_mib: Positive = 128.0
     """New weights reach the engines in buckets of this size."""
     vllm: dict[str, Any] = {}
@@ -238,7 +240,7 @@ class Critic(Section):
 
 class Teacher(Section):
     model: dict[str, Any] = {}
-    """Keys of `model`, with at least its `name`. Only the `dtype` is the policy's by default."""
+    """Keys of `model`, with at least its `name`. Only `dtype` and `layer_spec` are the policy's by default."""
     parallel: dict[str, Any] = {}
     """Keys of `parallel`. By default, each trainer device holds the whole teacher."""
 

@@ -26,10 +26,14 @@ def open_store(host: str) -> Address:
     return host, port
 
 
-def join_world(address: Address, name: str, rank: int, size: int, device: str) -> None:
-    """Also makes this process's own GPU the current one. It sees all of its node's, which peer transfers need."""
+def select_device(device: str) -> None:
+    """Make this process's own GPU the current one. It sees all of its node's, which peer transfers need."""
     if device == "cuda":
         torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+
+
+def join_world(address: Address, name: str, rank: int, size: int, device: str) -> None:
+    select_device(device)
     store = _store(address, name)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 

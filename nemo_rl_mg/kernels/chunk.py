@@ -133,24 +133,37 @@ class Chunk:
             rows, columns, places = self._own(self.top_ids)
             parts.append(Entries(rows, columns, scale * of.top_logprobs[rows, places]))
             of_whole = of_whole + of.top_logprobs.sum(1)
-        entries = Entries.join(*parts)
+        # A likely token's terms are large and all but cancel, so they are summed before anything is rounded.
+        entries, is_first = Entries.join(*parts).summed_by_place(self.vocabulary)
 
         if self.is_dense or of.unfiltered is not None or of.top_logprobs is not None:
             # The same product as in the forward pass, so that the cut falls in the same place.
-            gradient = Logits(hidden, weight, buffer).values
+            logits = Logits(hidden, weight, buffer)
             everywhere = -scale * of_whole / self.mass
             kept = (base.float(), None if slope is None else slope.float()) if self.is_dense else (0 * everywhere, None)
+            exact = entries.values + self._dense_gradient(logits.at(*entries[:2]), everywhere, *kept)
+            gradient = logits.values
             self.request.passes.gradient(gradient, self.shift, scale, self.cut, everywhere, *kept)
-            gradient.index_put_(entries[:2], entries.values.to(gradient.dtype), accumulate=True)
+            gradient.index_put_(entries[:2], exact.to(gradient.dtype))
             if to_hidden is not None:
                 to_hidden.addmm_(gradient, weight)
             if to_weight is not None:
                 to_weight.addmm_(gradient.T, hidden)
             return
+        entries = entries._replace(values=entries.values * is_first)
         if to_hidden is not None:
             sparse.add_products(to_hidden, entries.rows, weight, entries.columns, entries.values)
         if to_weight is not None:
             sparse.add_products(to_weight, entries.columns, hidden, entries.rows, entries.values)
+
+    def _dense_gradient(self, logits: Entries, everywhere: Tensor, base: Tensor, slope: Tensor | None) -> Tensor:
+        """What `passes.gradient` gives these logits, before it rounds."""
+        rows = logits.rows
+        levels = (logits.values - self.shift[rows]) * self.request.scale
+        factor = base[rows] if slope is None else base[rows] + slope[rows] * levels
+        if self.cut:
+            factor = factor * self.cut.keeps(*logits)
+        return levels.exp() * (everywhere[rows] + factor)
 
     def _nucleus(self, logits: Logits, nothing: Tensor) -> tuple[Entries, Tensor]:
         """The listed part of the top-p set, and the moments of its dense part."""

@@ -24,6 +24,18 @@ class Entries(NamedTuple):
         chosen = mask.nonzero()[:, 0]
         return type(self)(*(field[chosen] for field in self))
 
+    def summed_by_place(self, width: int) -> tuple[Self, Tensor]:
+        """Each entry with the sum of all that are at its place, and whether it is the first of them.
+
+        None is dropped, since a size that depends on the data would stall a GPU.
+        """
+        places, order = (self.rows * width + self.columns).sort(stable=True)
+        is_first = places.diff(prepend=places.new_full((1,), -1)) != 0
+        place_numbers = is_first.cumsum(0) - 1
+        values = self.values[order].double()
+        sums = torch.zeros_like(values).index_add_(0, place_numbers, values)[place_numbers]
+        return type(self)(self.rows[order], self.columns[order], sums.float()), is_first
+
     def row_sums(self, values: Tensor, tokens: int) -> Tensor:
         """[N] -> [tokens]"""
         return values.new_zeros(tokens).index_add_(0, self.rows, values)

@@ -12,6 +12,7 @@ from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.fusions import fusions
 from nemo_rl_mg.models.options import megatron_options
 from nemo_rl_mg.models.portable import specs
 from nemo_rl_mg.models.resolve import shape_of, uses_transformer_engine
@@ -27,6 +28,7 @@ def build_chunks(bridge: Any, recipe: Recipe, family: Family) -> list[Any]:
     pattern = getattr(config, "hybrid_layer_pattern", None)
     options = (
         megatron_options(recipe, shape_of(recipe).layers, pattern)
+        | fusions(recipe, config, family.is_tested)
         | family.megatron(bridge.hf_pretrained.config.get_text_config())
         | recipe.model.megatron
     )

@@ -7,7 +7,6 @@ import torch
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.layout import layers_per_stage
-from nemo_rl_mg.models.resolve import uses_transformer_engine
 
 # The trainer must compute what the generator does, and the loss must be the only source of gradient.
 ALWAYS = {
@@ -25,20 +24,7 @@ ALWAYS = {
     "perform_initialization": False,
     "make_vocab_size_divisible_by": 8,
     "fp16": False,
-    "gradient_accumulation_fusion": False,  # Megatron's output layer would then need Apex
     "attention_backend": "auto",  # the bridge asks for flash-attn on some families
-}
-PORTABLE = {
-    "transformer_impl": "local",
-    "apply_rope_fusion": False,
-    "bias_activation_fusion": False,
-    "bias_dropout_fusion": False,
-    "masked_softmax_fusion": False,
-    "persist_layer_norm": False,
-    "moe_grouped_gemm": False,
-    "moe_permute_fusion": False,
-    "moe_shared_expert_overlap": False,
-    "cross_entropy_loss_fusion": False,
 }
 
 
@@ -66,11 +52,9 @@ def megatron_options(recipe: Recipe, layers: int, hybrid_pattern: str | None) ->
     }
     if parallel.pipeline > 1:
         options |= _stages(layers_per_stage(parallel, layers), hybrid_pattern)
-    if model.lora and "experts" in model.lora.targets:
-        options |= {"moe_grouped_gemm": False}  # so that each expert has an adapter, as on a CPU
     if model.recompute_activations:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    return options | ({} if uses_transformer_engine(recipe) else PORTABLE)
+    return options
 
 
 def _stages(counts: list[int], hybrid_pattern: str | None) -> dict[str, Any]:

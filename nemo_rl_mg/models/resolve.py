@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from nemo_rl_mg.compat.bridge import is_installed
+from nemo_rl_mg.compat.gpu_packages import is_installed
 from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.config.roles import blaming, recipe_of
 from nemo_rl_mg.errors import InputError
@@ -25,7 +25,7 @@ def shape_of(recipe: Recipe) -> Shape:
 
 
 def uses_transformer_engine(recipe: Recipe) -> bool:
-    return recipe.cluster.device == "cuda" and is_installed("transformer_engine")
+    return recipe.model.layer_spec == "transformer_engine"
 
 
 def resolve(recipe: Recipe, here: bool = True) -> Recipe:
@@ -39,7 +39,9 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
         cluster=recipe.cluster.but(device=_device(recipe)) if here else _fill(recipe.cluster, device="cuda")
     )
     on_gpu = recipe.cluster.device == "cuda"
-    has_engine = uses_transformer_engine(recipe) if here else on_gpu
+    recipe = recipe.but(model=_fill(recipe.model, dtype="bfloat16" if on_gpu else "float32"))
+    recipe = recipe.but(model=recipe.model.but(layer_spec=_layer_spec(recipe, here)))
+    has_engine = uses_transformer_engine(recipe)
     if not is_tested and not has_engine:
         raise InputError(
             f"model.name: {config.get('model_type')} models need a GPU and Transformer Engine. "
@@ -47,11 +49,8 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
         )
     if not is_tested:
         log.warning("%s models are untested here. Watch train/token_mult_prob_error.", config.get("model_type"))
-    if on_gpu and not has_engine:
-        log.warning("Transformer Engine is not installed, so the slower portable layers run. Install the `gpu` extra.")
 
     recipe = recipe.but(
-        model=_fill(recipe.model, dtype="bfloat16" if on_gpu else "float32"),
         generation=_fill(recipe.generation, backend="vllm" if on_gpu else "transformers"),
         train=_fill(
             recipe.train, tokens_per_microbatch=(8192 if on_gpu else 1024) * recipe.parallel.context, packing=is_tested
@@ -77,12 +76,18 @@ def resolve(recipe: Recipe, here: bool = True) -> Recipe:
             raise InputError(f"{key} needs {need}. Set it to auto.")
     if recipe.train.share_prompts == "auto" and not can_share:
         log.info("Prompts are computed for each sample: sharing them needs train.packing and parallel.context=1.")
-    return recipe.but(
+    recipe = recipe.but(
         generation=_fill(
             generation, replay_routes=can_replay and is_tested, replay_kept_set=0 < (top_k or 0) <= 256, offload=on_gpu
         ),
         train=_fill(recipe.train, share_prompts=can_share and is_tested),
     )
+    if recipe.model.megatron.get("moe_router_fusion") and recipe.generation.replay_routes:
+        raise InputError(
+            "model.megatron.moe_router_fusion can't be used with generation.replay_routes: the fused router always "
+            "chooses its own experts. Turn one of them off."
+        )
+    return recipe
 
 
 def resolve_roles(recipe: Recipe, here: bool = True) -> dict[Role, Recipe]:
@@ -104,6 +109,22 @@ def longest_prompt(recipe: Recipe) -> int:
             f"generation.max_new_tokens and data.max_prompt_tokens together must fit in the model's {length} tokens."
         )
     return asked or length - recipe.generation.max_new_tokens
+
+
+def _layer_spec(recipe: Recipe, here: bool) -> str:
+    """The recipe's device and dtype must be resolved."""
+    obstacles = {
+        "needs cluster.device=cuda": recipe.cluster.device != "cuda",
+        "is not installed. `nemo-rl-mg setup --gpu` builds it": here and not is_installed("transformer_engine"),
+        "has no float32 attention for parallel.context": recipe.model.dtype == "float32"
+        and recipe.parallel.context > 1,
+    }
+    obstacle = next((reason for reason, holds in obstacles.items() if holds), None)
+    if recipe.model.layer_spec == "auto":
+        return "portable" if obstacle else "transformer_engine"
+    if recipe.model.layer_spec == "transformer_engine" and obstacle:
+        raise InputError(f"model.layer_spec: Transformer Engine {obstacle}.")
+    return recipe.model.layer_spec
 
 
 def _check_lora(recipe: Recipe, groups_experts: bool) -> None:

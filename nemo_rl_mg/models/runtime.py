@@ -7,30 +7,40 @@ from functools import cache
 
 import torch
 
-from nemo_rl_mg.compat import bridge, megatron_adam, megatron_cpu, megatron_layers
+from nemo_rl_mg.compat import bridge, gpu_packages, megatron_adam, megatron_cpu, megatron_layers
 from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.processes import importing
 
 
+def prepare(device: str, layer_spec: str = "portable") -> None:
+    """Import Megatron and the bridge, and supply what this device or these layers lack."""
+    _prepare_once(device, layer_spec)  # a cache would take a default argument for another call
+
+
 @cache
 @importing()
-def prepare(device: str) -> None:
-    """Import Megatron and the bridge, and supply what this device or environment lacks."""
-    on_cpu = device == "cpu"
-    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # tensor-parallel overlap depends on the order of launches
-    if on_cpu:
+def _prepare_once(device: str, layer_spec: str) -> None:
+    if device == "cpu":
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling Megatron's fused operators takes longer than they save
-        bridge.hide_gpu_packages()
+        gpu_packages.hide_all()
+    else:
+        gpu_packages.use_fla()
+        if layer_spec == "transformer_engine":
+            gpu_packages.import_extra()
+        else:
+            gpu_packages.hide(*gpu_packages.EXTRA)
     bridge.load()
     from nemo_rl_mg.models.context import context_indices
-    from nemo_rl_mg.models.portable.mamba import causal_convolution
+    from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan, causal_convolution
     from nemo_rl_mg.models.portable.norms import GroupedRMSNorm
 
-    megatron_adam.install(always=on_cpu)
-    megatron_layers.supply_mamba(GroupedRMSNorm, context_indices, always=on_cpu)
-    megatron_layers.supply_gated_delta_net(causal_convolution, always=on_cpu)
+    megatron_adam.install(always=False)
+    megatron_layers.supply_mamba(ConvolutionAndScan, GroupedRMSNorm, context_indices)
+    megatron_layers.supply_gated_delta_net(causal_convolution)
     megatron_layers.mend_latent_attention()
-    if on_cpu:
+    if layer_spec == "transformer_engine":
+        megatron_layers.allow_fused_accumulation()
+    if device == "cpu":
         megatron_cpu.install()
 
 

@@ -64,17 +64,20 @@ def make_plan(recipe: Recipe) -> Plan:
 
     devices: list[Phases] = [defaultdict(Parts) for _ in range(recipe.trainer_ranks)]
     hosts: list[Phases] = [defaultdict(Parts) for _ in range(recipe.trainer_ranks)]
-    for role, memory in models.items():
-        for device, host, rank in zip(devices, hosts, memory.ranks(), strict=True):
-            on_device, on_host = _trainer(rank, role, offloads=shares and bool(recipe.generation.offload))
-            for place, phases in ((device, on_device), (host, on_host)):
-                for phase, parts in phases.items():
-                    if recipe.generates or phase not in ("generate", "sync"):
-                        place[phase] += parts if role == "policy" else Parts({role: parts.total()})
+    ranks = {role: list(memory.ranks()) for role, memory in models.items()}
+    offloads = bool(recipe.generation.offload)
+    for index, (device, host) in enumerate(zip(devices, hosts, strict=True)):
+        on_device, on_host = _trainer(ranks["policy"][index], offloads=offloads and shares)
+        for role in recipe.roles[1:]:
+            _add_other_model(on_device, on_host, role, ranks[role][index], offloads)
+        for place, phases in ((device, on_device), (host, on_host)):
+            for phase, parts in phases.items():
+                if recipe.generates or phase not in ("generate", "sync"):
+                    place[phase] += parts
     for device in devices:
         for phase, parts in device.items():
             parts.update(overhead=context["overhead"] * len(models))
-            parts.update(engine[phase] if shares else {})
+            parts.update(engine.get(phase, engine["train"]) if shares else {})
             parts.update(buckets + Parts(workspace=2 * model.largest_tensor) if phase == "sync" else {})
     dedicated = dict.fromkeys(PHASES, engine["generate"]) | {"sync": engine["generate"] + buckets}
     devices += [dedicated] * recipe.generation.dedicated_devices
@@ -103,21 +106,34 @@ def _engine(recipe: Recipe, model: ModelMemory) -> tuple[Parts, Parts, int]:
     return weights, Parts({name: size * sequences for name, size in one.items()} | {"workspace": workspace}), sequences
 
 
-def _trainer(rank: Parts, role: str, offloads: bool) -> tuple[Phases, Phases]:
+def _trainer(rank: Parts, offloads: bool) -> tuple[Phases, Phases]:
     """On its device, and on its host."""
 
     def only(*names: str) -> Parts:
         return Parts({name: rank[name] for name in names})
 
     state, resting = only(*STATE), only("reference") + Parts(optimizer=rank["optimizer_on_host"])
+    if offloads:
+        resting += only("weights", "optimizer")  # their pinned buffers are kept
     device = {"generate": state, "sync": state, "train": state + only("activations", "workspace")}
     host = dict.fromkeys(PHASES, resting) | {"train": resting + Parts(gradients=rank["optimizer_on_host"] // 3)}
     if offloads:
-        device["generate"], host["generate"] = Parts(), resting + only("weights", "optimizer")
-        sending = only("weights") if role == "policy" else Parts()
-        device["sync"], host["sync"] = sending, host["generate"] - sending
+        device["generate"], device["sync"] = Parts(), only("weights")
     if rank["whole_weights"]:  # they are read before they are sharded
         device = {"load": Parts(weights=rank["whole_weights"])} | device
     # Each rank gathers the optimizer's state, and a copy of its share waits to be written.
     copy = rank["optimizer"] + rank["optimizer_on_host"] + rank["weights"] * bool(rank["gathered"])
     return device, host | {"save": resting + Parts(checkpoint=rank["gathered"] + copy)}
+
+
+def _add_other_model(device: Phases, host: Phases, role: str, rank: Parts, offloads: bool) -> None:
+    """A critic or a teacher. If it is offloaded, it is on the device only in a phase of its own."""
+    own_device, own_host = _trainer(rank, offloads)
+    for phase, parts in own_host.items():
+        host[phase] = host[phase] + Parts({role: parts.total()})
+    if offloads:
+        policy = Parts({name: device["train"][name] for name in STATE})
+        device[role] = policy + Parts({role: max(parts.total() for parts in own_device.values())})
+    else:
+        for phase, parts in own_device.items():
+            device[phase] = device.get(phase, Parts()) + Parts({role: parts.total()})

@@ -24,6 +24,8 @@ from nemo_rl_mg.policy import launch, manifest, microbatch
 Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
 Folder = str | os.PathLike[str]
 
+PARTS = ("weights", "optimizer")
+
 
 class Policy:
     """A Megatron model and its optimizer, in Ray actors. Use it in a `with` block, which ends them."""
@@ -49,6 +51,8 @@ class Policy:
             wait(self.workers.submit("start", launch.start_worker, ranks))
             exits.callback(self.workers.kill)
             self._shards: list[tuple[int, bool]] = self.workers.call("shard")
+            if role != "policy" and self.recipe.generation.offload:
+                self._hold_on_host(PARTS)  # a critic or a teacher is on the device only while it works
             self._exits = exits.pop_all()
 
     def __enter__(self) -> Self:
@@ -72,7 +76,8 @@ class Policy:
         """Of each response token. `options` are those of `token_logprobs`, in the place of the recipe's."""
         if reference and not (self.recipe.algorithm.kl_coef or self.recipe.model.lora):
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
-        plan, results = self._dispatch("scores", batch, reference, options)
+        with self.on_device("weights"):
+            plan, results = self._dispatch("scores", batch, reference, options)
         answers = {shard: result for (shard, answers), result in zip(self._shards, results, strict=True) if answers}
         order = torch.cat([sequences for shard in answers for sequences in plan[shard]])
 
@@ -101,14 +106,20 @@ class Policy:
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
         with files.new_folder(Path(folder).absolute()) as draft:
-            self.workers.call("start_save", draft)
+            self.start_save(draft)
             self.workers.call("finish_save")
+
+    def start_save(self, folder: Path) -> None:
+        """Returns once each rank has a copy of its share, which it then writes in the background."""
+        with self.on_device():
+            self.workers.call("start_save", folder)
 
     def load(self, folder: Folder) -> None:
         """What `save` wrote. If it is damaged, nothing changes."""
         folder, ranks = Path(folder).absolute(), len(self.workers)
         wait(self.workers.submit("run", manifest.verify, [(folder, rank, ranks) for rank in range(ranks)]))
-        self.workers.call("load", folder)
+        with self.on_device():
+            self.workers.call("load", folder)
 
     def export(self, folder: Folder, *, replace: bool = False) -> None:
         """The weights as a Hugging Face folder, with the tokenizer."""
@@ -128,13 +139,20 @@ class Policy:
         if not self.recipe.generation.offload or self.recipe.generation.dedicated_devices:
             yield
             return
-        before, self._offloaded = self._offloaded, (*self._offloaded, *parts)
+        before = self._offloaded
         try:
-            self.workers.call("offload", *self._offloaded)
+            self._hold_on_host((*before, *parts))
             yield
         finally:
-            self._offloaded = before
-            self.workers.call("offload", *before)
+            self._hold_on_host(before)
+
+    @contextmanager
+    def on_device(self, *parts: str) -> Iterator[None]:
+        """Hold these on the device meanwhile, or both. Around several calls, it saves the trips between them."""
+        before = self._offloaded
+        self._hold_on_host(tuple(part for part in before if part not in (parts or PARTS)))
+        yield
+        self._hold_on_host(before)
 
     @contextmanager
     def profiled(self, folder: Folder) -> Iterator[None]:
@@ -143,11 +161,17 @@ class Policy:
         yield
         self.workers.call("finish_profile", Path(folder).absolute())
 
+    def _hold_on_host(self, parts: tuple[str, ...]) -> None:
+        if set(parts) != set(self._offloaded):
+            self._offloaded = parts
+            self.workers.call("offload", *parts)
+
     def _apply(self, batch: Batch, loss: Loss, scoring: dict[str, bool], steps: bool) -> dict[str, float]:
         tokens = batch.response_tokens
         if "loss_weights" not in batch:
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
-        _, results = self._dispatch("update", batch, loss, scoring, steps)
+        with self.on_device():
+            _, results = self._dispatch("update", batch, loss, scoring, steps)
         sums: Any = Counter()
         for result in results:
             sums.update(result.pop("sums"))

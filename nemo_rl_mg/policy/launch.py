@@ -1,5 +1,6 @@
 """What a process does to become a rank of the policy. Megatron can't be imported before `runtime.prepare`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,30 @@ from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
 from nemo_rl_mg.models.peft_folder import write_adapter
 
+DEVICE_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+def prepare_process(recipe: Recipe) -> None:
+    """In this order: CUDA reads its variables when it starts, and importing GPU kernels opens the current device."""
+    _set_device_connections(recipe.parallel)
+    groups.select_device(recipe.cluster.device)
+    runtime.prepare(recipe.cluster.device, recipe.model.layer_spec)
+
+
+def _set_device_connections(parallel: Parallel) -> None:
+    """With one connection, kernels start in the order of their launch.
+
+    Tensor parallelism relies on that, to start a collective before the product that hides it. Everything else is
+    faster with several, and FSDP's gathers would not overlap at all.
+    """
+    if parallel.tensor > 1:
+        os.environ.setdefault(DEVICE_CONNECTIONS, "1")
+    if parallel.fully_sharded and os.environ.get(DEVICE_CONNECTIONS) == "1":
+        del os.environ[DEVICE_CONNECTIONS]
+
 
 def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int) -> Any:
-    runtime.prepare(recipe.cluster.device)
+    prepare_process(recipe)
     from nemo_rl_mg.policy.worker import PolicyWorker
 
     groups.join_world(address, role, rank, recipe.trainer_ranks, recipe.cluster.device)
@@ -24,7 +46,8 @@ def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int)
 def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
     """On this process's CPU, whatever the device and layout that saved it."""
     cluster = recipe.cluster.but(device="cpu", nodes=1, devices_per_node=1)
-    recipe = recipe.but(cluster=cluster, parallel=Parallel(), model=recipe.model.but(megatron={}))
+    portable = recipe.model.but(layer_spec="portable", megatron={})
+    recipe = recipe.but(cluster=cluster, parallel=Parallel(), model=portable)
     runtime.prepare("cpu")
     from nemo_rl_mg.models.model import Model
     from nemo_rl_mg.policy import checkpoint

@@ -120,7 +120,7 @@ def _describe_pack(queries: Tensor, keys: Tensor, device: torch.device) -> Any:
     sequence_of_token = torch.repeat_interleave(keys).int()[None].to(device)
     pack = PackedSeqParams("thd", *edges, *edges, int(queries.max()), int(keys.max()), seq_idx=sequence_of_token)
     pack.total_tokens = int(keys.sum())
-    pack.lengths = queries.tolist(), keys.tolist()  # on the host, for the portable layers
+    pack.lengths = tuple(queries.tolist()), tuple(keys.tolist())  # on the host, for the portable layers
     return pack
 
 

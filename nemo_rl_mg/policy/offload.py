@@ -1,49 +1,61 @@
-"""Frees a device for its generator. Megatron's tensors are views of a few buffers, so the buffers' memory moves."""
+"""Frees a device for another model. Megatron's tensors are views of a few buffers, so the buffers' memory moves."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
+from nemo_rl_mg.policy.host_copy import HostCopy
 from nemo_rl_mg.policy.optimizer import Optimizer
 
 
 class Offload:
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        self._away: dict[str, list[tuple[UntypedStorage, int, Tensor | None]]] = {}
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self.copies: dict[str, HostCopy] = defaultdict(HostCopy)
+        # For each part that is on the host: the buffers that were saved, and those that were only freed.
+        self._away: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
 
     def hold(self, parts: Sequence[str]) -> None:
         """Have just these parts on the host. Gradients go with the optimizer, and come back as zeros."""
         for part in self._away.keys() - set(parts):
-            for storage, size, saved in self._away.pop(part):
-                storage.resize_(size)
-                _ = _bytes(storage).zero_() if saved is None else _bytes(storage).copy_(saved)
+            self._bring_back(part)
         for part in set(parts) - self._away.keys():
-            self._away[part] = []
-            for storage, matters in self._storages(part):
-                self._away[part].append(
-                    (storage, storage.nbytes(), _bytes(storage).to("cpu", copy=True) if matters else None)
-                )
-                storage.resize_(0)
-        if torch.accelerator.is_available():
+            self._send_away(part)
+        if self._device.type != "cpu":  # another process is about to ask for the memory
+            torch.accelerator.synchronize()
             torch.accelerator.empty_cache()
 
-    def _storages(self, part: str) -> Iterator[tuple[UntypedStorage, bool]]:
-        """Each once, with whether its contents matter."""
+    def _send_away(self, part: str) -> None:
         weights = self._optimizer.weights()
-        tensors = [(weight, True) for weight in weights]
-        if part == "optimizer":
+        if part == "weights":
+            saved, freed = self._buffers(weights), []
+        else:
             self._optimizer.megatron.zero_grad()
-            tensors = [(one, False) for one in self._optimizer.gradients()]
-            tensors += [(one, True) for one in self._optimizer.state()]
-        # In float32 the optimizer's master weights are the model's own.
-        seen = {0} | {weight.untyped_storage().data_ptr() for weight in weights if part == "optimizer"}
-        for tensor, matters in tensors:
-            if (storage := tensor.untyped_storage()).data_ptr() not in seen and tensor.device == weights[0].device:
+            # In float32 the optimizer's master weights are the model's own.
+            saved = self._buffers(self._optimizer.state(), but_not=weights)
+            freed = self._buffers(self._optimizer.gradients(), but_not=weights)
+        self.copies[part].save(saved)
+        for buffer in saved + freed:
+            buffer.untyped_storage().resize_(0)
+        self._away[part] = saved, freed
+
+    def _bring_back(self, part: str) -> None:
+        saved, freed = self._away.pop(part)
+        for buffer in saved + freed:
+            buffer.untyped_storage().resize_(len(buffer))
+        self.copies[part].restore(saved)
+        for buffer in freed:
+            buffer.zero_()
+
+    def _buffers(self, tensors: list[Tensor], but_not: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The whole of each one's memory on the device, once, as bytes."""
+        seen = {0} | {tensor.untyped_storage().data_ptr() for tensor in but_not}
+        buffers = []
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if tensor.device.type == self._device.type and storage.data_ptr() not in seen:
                 seen.add(storage.data_ptr())
-                yield storage, matters
-
-
-def _bytes(storage: UntypedStorage) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                buffers.append(torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage))
+        return buffers

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from nemo_rl_mg.policy.host_copy import HostCopy
 from nemo_rl_mg.policy.optimizer import Optimizer
 
 
@@ -13,19 +12,13 @@ class Reference:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._parameters = optimizer.weights(trained=True)
-        self._waiting = [parameter.detach().to("cpu", copy=True) for parameter in self._parameters]
+        self._waiting = HostCopy()
+        self._waiting.save(self._parameters)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        self._swap()
+        self._waiting.swap(self._parameters)
         try:
             yield
         finally:
-            self._swap()
-
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for index, parameter in enumerate(self._parameters):
-            leaving = parameter.to("cpu", copy=True)
-            parameter.copy_(self._waiting[index])
-            self._waiting[index] = leaving
+            self._waiting.swap(self._parameters)

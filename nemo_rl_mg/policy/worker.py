@@ -52,7 +52,7 @@ class PolicyWorker:
             self._as_reference = self.model.adapters.switched_off
         elif recipe.algorithm.kl_coef:
             self._as_reference = Reference(self.optimizer).swapped_in
-        self._offload, self._saver = Offload(self.optimizer), checkpoint.Saver(self.optimizer)
+        self._offload, self._saver = Offload(self.optimizer, self.device), checkpoint.Saver(self.optimizer)
 
     def close(self) -> None:
         self._exits.close()

@@ -6,21 +6,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nemo_rl_mg.generation.generator import Generator
-from nemo_rl_mg.trainer.models import Models
+from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.trainer.stopwatch import Stopwatch
 
 
 class Engines:
     """Engines get the policy's weights whenever they are about to generate, so they can't be stale by mistake."""
 
-    def __init__(self, models: Models, generator: Generator, stopwatch: Stopwatch) -> None:
-        self._policy, self._others, self._generator, self._stopwatch = (
-            models.policy,
-            models.others,
-            generator,
-            stopwatch,
-        )
-        self._shares = not models.policy.recipe.generation.dedicated_devices
+    def __init__(self, policy: Policy, generator: Generator, stopwatch: Stopwatch) -> None:
+        self._policy, self._generator, self._stopwatch = policy, generator, stopwatch
+        self._shares = not policy.recipe.generation.dedicated_devices
         self.restarts = 0
 
     def run[T](self, version: int, work: Coroutine[Any, Any, T], interrupt: Callable[[], None] | None) -> T:
@@ -46,8 +41,6 @@ class Engines:
         policy, generator = self._policy, self._generator
         with ExitStack() as exits:
             exits.enter_context(policy.offloaded("optimizer"))
-            for model in self._others:
-                exits.enter_context(model.offloaded("weights", "optimizer"))
             with generator.paused(), self._stopwatch("weight_sync"):
                 self.restarts += generator.replace_dead(self._may_restart(), asleep=self._shares)
                 if self._shares:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_mg import plugins
-from nemo_rl_mg.compat import bridge, vllm_kernels
+from nemo_rl_mg.compat import bridge, gpu_packages, vllm_kernels
 from nemo_rl_mg.config import Recipe, Role
 from nemo_rl_mg.config.algorithm import BUILT_IN
 from nemo_rl_mg.config.roles import blaming
@@ -60,6 +60,8 @@ def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
         log.warning("data.validation: %d prompts of more than %d tokens are dropped.", dropped, longest)
 
     bridge.fetch()
+    if recipe.cluster.device == "cuda":
+        gpu_packages.fetch_fla()
     if (
         recipe.generates
         and recipe.generation.backend == "vllm"

@@ -24,7 +24,7 @@ def run_steps(run: Run) -> None:
             updates = [learn(part, loss, **wanted) for part in minibatches(batch, recipe)]
         critic_updates = []
         if critic:
-            with run.timing("critic"):
+            with run.timing("critic"), critic.on_device():
                 critic_updates = [
                     critic.update(part, critic_loss) for part in minibatches(batch, recipe, keep_idle=True)
                 ]

@@ -14,10 +14,6 @@ class Models:
     teacher: Policy | None = None
 
     @property
-    def others(self) -> list[Policy]:
-        return [model for model in (self.critic, self.teacher) if model]
-
-    @property
     def trained(self) -> dict[str, Policy]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 

@@ -17,9 +17,9 @@ from nemo_rl_mg.errors import InputError, RunError, StoppedEarly, WorkerDied
 from nemo_rl_mg.generation.episodes import Episodes
 from nemo_rl_mg.generation.generator import Generator
 from nemo_rl_mg.generation.samples import to_batch
-from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.resolve import longest_prompt
 from nemo_rl_mg.policy.handle import Policy
+from nemo_rl_mg.policy.launch import prepare_process
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.tracking.trackers import Trackers
@@ -120,8 +120,8 @@ class Run:
             cluster = exits.enter_context(Cluster(recipe))
             self._stopping.listen()
         generator = exits.enter_context(Generator(cluster, inputs.chat.stop_ids)) if recipe.generates else None
-        for role in recipe.roles:
-            cluster.trainers(role).submit("run", runtime.prepare, [(recipe.cluster.device,)] * recipe.trainer_ranks)
+        for role, own in inputs.roles.items():  # they import Megatron while the generator starts
+            cluster.trainers(role).submit("run", prepare_process, [(own,)] * recipe.trainer_ranks)
         if generator:
             with stage(f"Starting the generator ({recipe.generation.backend} on {recipe.cluster.device})"):
                 generator.wait_until_started()
@@ -145,7 +145,7 @@ class Run:
         self._trackers = exits.enter_context(Trackers(recipe))
         if generator:
             episodes = Episodes(recipe, inputs.chat, rewards, generator, longest_prompt(recipe))
-            engines = Engines(self.models, generator, self.timing)
+            engines = Engines(self.models.policy, generator, self.timing)
             self._source: Source = Generated(recipe, inputs, self._state["position"], engines, episodes)
         else:
             self._source = Demonstrations(recipe, inputs, self._state["position"])

@@ -52,7 +52,7 @@ class Saving:
             )
             for name, model in self._trained.items():
                 (draft / name).mkdir()
-                model.workers.call("start_save", draft / name)
+                model.start_save(draft / name)
             self._publishing = self._thread.submit(self._publish, draft, exits.pop_all(), started)
         self.step = step
 

@@ -1,5 +1,7 @@
 """The table of families and layouts that are held to the oracle. docs/tested-layouts.md is generated from it."""
 
+import pytest
+
 from tests.support.models import MODELS
 
 BFLOAT16_LOGPROBS, BFLOAT16_GRADIENTS = 0.05, 0.15  # the mean absolute error, and each tensor's relative error
@@ -14,6 +16,7 @@ LAYOUTS = {
     "CP2": "context=2",
     "DP2": "data=2",
     "DP2, no overlap": "data=2 overlap_communication=false",
+    "DP2, fully sharded": "data=2 fully_sharded=true",
     "PP2, recompute": "pipeline=2 model.recompute_activations=true",
     "TP2 CP2, padded": "tensor=2 context=2 train.packing=false",
     "EP2": "data=2 expert=2",
@@ -37,3 +40,56 @@ QUICK = {
     "deepseek_v3": ["TP2", "CP2"],
     "qwen3_next": ["TP2", "CP2"],
 }
+
+# Each cell of the table is a test on each of these: a device, a layer spec and a dtype.
+MACHINES = {
+    "CPU, float32": ("cpu", "portable", "float32"),
+    "CPU, bfloat16": ("cpu", "portable", "bfloat16"),
+    "simulated, portable, float32": ("cuda", "portable", "float32"),
+    "simulated, portable, bfloat16": ("cuda", "portable", "bfloat16"),
+    "simulated, Transformer Engine, float32": ("cuda", "transformer_engine", "float32"),
+    "simulated, Transformer Engine, bfloat16": ("cuda", "transformer_engine", "bfloat16"),
+}
+QUICK_ON = {
+    "CPU, float32": QUICK,
+    "CPU, bfloat16": {"llama": ["TP2"], "qwen3_moe": ["EP2"], "nemotron_h": ["CP2", "DP2, fully sharded"]},
+    "simulated, portable, float32": {"nemotron_h_moe": ["one rank"], "qwen3_next": ["CP2"]},
+    "simulated, portable, bfloat16": {
+        "llama": ["TP2 CP2, padded"],
+        "qwen3_moe": ["EP2"],
+        "nemotron_h": ["DP2, fully sharded"],
+        "nemotron_h_moe": ["CP2"],
+        "deepseek_v3": ["PP2, recompute"],
+    },
+    "simulated, Transformer Engine, float32": {
+        "llama": ["one rank"],
+        "qwen3_moe": ["EP2"],
+        "nemotron_h_moe": ["TP2"],
+        "deepseek_v3": ["one rank"],
+        "qwen3_next": ["one rank"],
+    },
+    "simulated, Transformer Engine, bfloat16": {
+        "qwen2": ["padded"],
+        "qwen3": ["PP2, virtual 2"],
+        "qwen3_moe": ["DP2, fully sharded"],
+        "nemotron_h": ["CP2"],
+    },
+}
+
+
+def applies(machine, family, layout):
+    """Transformer Engine has no float32 attention for context parallelism."""
+    is_refused = MACHINES[machine][1:] == ("transformer_engine", "float32") and "context" in LAYOUTS[layout]
+    return (family, layout) in TABLE and not is_refused
+
+
+def is_quick(machine, family, layout):
+    return layout in QUICK_ON[machine].get(family, [])
+
+
+def cases(machine):
+    return [
+        pytest.param(family, layout, marks=[] if is_quick(machine, family, layout) else pytest.mark.slow)
+        for family, layout in TABLE
+        if applies(machine, family, layout)
+    ]

@@ -21,7 +21,13 @@ def recipe_for(folder, layout="", *overrides):
         "cluster": {"device": "cpu", "devices_per_node": ranks},
         "train": {"tokens_per_microbatch": 48},
     }
-    return resolve(load_recipe(base, [*settings, *overrides]))
+    return resolve(load_recipe(base, [*settings, *overrides]), here=False)
+
+
+def gpu_recipe_for(folder, layer_spec, layout="", *overrides):
+    """For a GPU, simulated or real, with no generator."""
+    settings = ["cluster.device=cuda", f"model.layer_spec={layer_spec}", "generation.replay_routes=false"]
+    return recipe_for(folder, layout, *settings, *overrides)
 
 
 class Rank:
@@ -43,14 +49,15 @@ class Rank:
         scores, result = self.worker.scores(share, reference, options), torch.zeros(batch.response_tokens)
         if scores is not None:
             result[torch.cat([part["slot"] for part in share])] = scores.logprobs
+        result = result.to(self.worker.device)
         torch.distributed.all_reduce(result)
-        return result
+        return result.cpu()
 
     def update(self, batch, loss=oracle.plain_loss, **scoring):
         return self.worker.update(self.share(batch), loss, scoring)
 
     def weights(self):
-        return {name: tensor.clone() for name, tensor in self.worker.weights()}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.weights()}
 
     def gradients(self, batch, loss=oracle.plain_loss, **scoring):
         """Those that the optimizer would step with, by their names in a checkpoint."""
@@ -75,7 +82,7 @@ class Rank:
         if model.adapters:
             result = model.adapters.factors(model.export_weights)
         else:
-            result = {name: tensor.float().clone() for name, tensor in model.export_weights()}
+            result = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in model.export_weights()}
         for tensor, data in tensors.items():
             tensor.data = data
         return result
@@ -89,9 +96,10 @@ class Rank:
             piece = torch.zeros_like(master._local_tensor) if master.grad is None else master.grad._local_tensor
             return optimizer._whole(parameter, piece)
 
-        return {name: tensor.clone() for name, tensor in self.worker.model.export_weights(read)}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.model.export_weights(read)}
 
 
-def on_ranks(recipe, function, role="policy"):
-    """What `function(rank)` gives on the first rank."""
-    return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe, role)))[0]
+def on_ranks(recipe, function, role="policy", gpu="simulated"):
+    """What `function(rank)` gives on the first rank. `gpu` is what a recipe for a GPU runs on."""
+    machine = {"device": "cpu" if recipe.cluster.device == "cpu" else gpu, "layer_spec": recipe.model.layer_spec}
+    return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe, role)), **machine)[0]

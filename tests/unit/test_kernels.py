@@ -7,7 +7,7 @@ import torch
 
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import choice, filters, logprobs, passes, token_logprobs
-from tests.support.logprobs import check_cases
+from tests.support.logprobs import check_cases, kept_by_sorting
 from tests.support.ranks import run_ranks
 
 
@@ -57,6 +57,39 @@ def test_given_ids_are_scored_under_the_temperature_alone(options):
     torch.testing.assert_close(
         *((one, *torch.autograd.grad(one.sum(), (hidden, weight))) for one in (found, expected)), atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"unfiltered": True, "top_k": 50},
+        {"top_k": 50},
+        {"top_p": 0.99999},
+        {"kept_ids": torch.arange(50).expand(32, 50)},
+        {"top_ids": torch.arange(32)[:, None]},
+    ],
+    ids=lambda options: " ".join(options),
+)
+@pytest.mark.parametrize("lead", [9, 12])
+def test_bfloat16_keeps_the_gradient_of_a_token_that_is_all_but_certain(options, lead):
+    """Each token's logit leads the others by so much, which gives it a probability of 0.993 or 0.9997."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.eye(50) + torch.randn(50, 50, generator=generator) / 64
+    inputs = [one.bfloat16().requires_grad_() for one in (torch.eye(32, 50) * lead, weight)]
+    targets, factors = torch.arange(32), torch.randn(32, generator=generator)
+    scores = token_logprobs(*inputs, targets, **options)
+    scored = scores.top_logprobs[:, 0] if "top_ids" in options else scores.unfiltered
+    found = torch.autograd.grad((scores.logprobs if scored is None else scored) @ factors, inputs)
+
+    exact = [one.detach().double().requires_grad_() for one in inputs]
+    logits = exact[0] @ exact[1].T
+    logits = logits + (logits.bfloat16() - logits).detach()
+    if "top_p" in options:
+        logits = logits.masked_fill(~kept_by_sorting(logits.detach(), None, options["top_p"]), -torch.inf)
+    expected = torch.autograd.grad(logits.log_softmax(1).diagonal() @ factors.double(), exact)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() / theirs.norm() < 0.01
 
 
 def test_top_k_touches_only_the_kept_rows_in_the_backward_pass():

@@ -1,13 +1,19 @@
-"""Mamba-2's convolution and scan. Neither carries anything from one packed sequence into the next."""
+"""Mamba-2's convolution and scan: in PyTorch on a CPU, and in flash-linear-attention's Triton kernels on a GPU.
 
+Neither carries anything from one packed sequence into the next.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.jit import jit_fuser
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 CHUNK = 64
+MOST_ELEMENTS = 1 << 30  # of a tensor in the Triton kernels
 
 
 def causal_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sequences: Tensor | None) -> Tensor:
@@ -49,6 +55,22 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
     return torch.cat(outputs, 1)
 
 
+def scan_in_triton(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, bounds: Tensor | None) -> Tensor:
+    """`scan`, for the sequences between these bounds. It is linear attention with a decay: c asks, and b is the key."""
+    from fla.ops.simple_gla import chunk_simple_gla
+
+    heads = x.shape[3]
+    # The kernels index in 32 bits, so a long sequence's groups go a few at a time.
+    group_elements = x.shape[:2].numel() * heads * b.shape[3] * max(1, x.shape[4] // 32)
+    step = max(1, MOST_ELEMENTS // group_elements)
+    outputs = []
+    for xs, decays, bs, cs in zip(*(part.split(step, 2) for part in (x, log_decay, b, c)), strict=True):
+        queries, keys = cs.repeat_interleave(heads, 2), bs.repeat_interleave(heads, 2)
+        output, _ = chunk_simple_gla(queries, keys, xs.flatten(2, 3), decays.flatten(2), scale=1.0, cu_seqlens=bounds)
+        outputs.append(output.view(xs.shape))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
+
+
 class ConvolutionAndScan(nn.Module):
     """All of the mixer between its input projection and its norm."""
 
@@ -56,11 +78,21 @@ class ConvolutionAndScan(nn.Module):
         super().__init__()
         self.head_size, self.state_size = headdim, d_state
 
-    def forward(self, *arguments: Any, **options: Any) -> Tensor:
-        """Keeps only its input, as the fused kernel does."""
-        return checkpoint(self._compute, *arguments, use_reentrant=False, preserve_rng_state=False, **options)
+    def forward(
+        self, projected: Tensor, *parameters: Tensor, D: Tensor, ngroups: int, seq_idx: Any, packed_seq_params: Any
+    ) -> Tensor:
+        """[B, T, gate | x | b | c | dt] -> [B, T, heads × head size]. Keeps only its input, as mamba-ssm does."""
+        if projected.is_cpu:
+            compute = partial(self._in_pytorch, ngroups=ngroups, seq_idx=seq_idx)
+        else:
+            bounds = None if packed_seq_params is None else packed_seq_params.cu_seqlens_q
+            compute = partial(self.in_triton, ngroups=ngroups, bounds=bounds)
+        if not torch.is_grad_enabled():
+            return compute(projected, *parameters, D)
+        # The other kind of checkpoint fails if `torch.compile` has compiled again between its two passes.
+        return checkpoint(compute, projected, *parameters, D, use_reentrant=True, preserve_rng_state=False)
 
-    def _compute(
+    def _in_pytorch(
         self,
         projected: Tensor,
         conv_weight: Tensor,
@@ -70,15 +102,56 @@ class ConvolutionAndScan(nn.Module):
         D: Tensor,
         ngroups: int,
         seq_idx: Tensor | None,
-        **_: object,
     ) -> Tensor:
-        """[B, T, gate | x | b | c | dt] -> [B, T, heads × head size]"""
-        inner, state = len(A) * self.head_size, ngroups * self.state_size
-        gate, xbc, dt = projected.split([inner, inner + 2 * state, len(A)], -1)
-        x, b, c = causal_convolution(xbc, conv_weight, conv_bias, seq_idx).float().split([inner, state, state], -1)
-        x = x.unflatten(-1, (ngroups, -1, self.head_size))
-        dt = F.softplus(dt.float() + dt_bias)
-        dt, log_decay, b, c = (part.unflatten(-1, (ngroups, -1)) for part in (dt, dt * A, b, c))
+        gate, xbc, dt = self._split_projection(projected, len(A), ngroups)
+        x, b, c = self._split_groups(causal_convolution(xbc, conv_weight, conv_bias, seq_idx).float(), ngroups)
+        scaled, log_decay = _discretise(x, dt, dt_bias, A)
         sequences = gate.new_zeros(gate.shape[:2]) if seq_idx is None else seq_idx
-        y = scan(x * dt[..., None], log_decay, b, c, sequences) + x * D.view(ngroups, -1, 1)
-        return (y.flatten(2) * F.silu(gate.float())).to(projected.dtype)
+        return _skip_and_gate(scan(scaled, log_decay, b, c, sequences), x, D, gate)
+
+    def in_triton(
+        self,
+        projected: Tensor,
+        conv_weight: Tensor,
+        conv_bias: Tensor,
+        dt_bias: Tensor,
+        A: Tensor,
+        D: Tensor,
+        ngroups: int,
+        bounds: Tensor | None,
+    ) -> Tensor:
+        from fla.modules.convolution import causal_conv1d
+
+        gate, xbc, dt = self._split_projection(projected, len(A), ngroups)
+        xbc, _ = causal_conv1d(xbc, conv_weight, conv_bias, activation="silu", cu_seqlens=bounds)
+        x, b, c = self._split_groups(xbc, ngroups)
+        scaled, log_decay = _discretise(x, dt, dt_bias, A)
+        return _skip_and_gate(scan_in_triton(scaled, log_decay, b, c, bounds), x, D, gate)
+
+    def _split_projection(self, projected: Tensor, heads: int, groups: int) -> tuple[Tensor, ...]:
+        inner = heads * self.head_size
+        return projected.split([inner, inner + 2 * groups * self.state_size, heads], -1)
+
+    def _split_groups(self, xbc: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """x, b and c, in the shapes that `scan` takes."""
+        state = groups * self.state_size
+        x, b, c = xbc.split([xbc.shape[-1] - 2 * state, state, state], -1)
+        by_group = (groups, self.state_size)
+        return x.unflatten(-1, (groups, -1, self.head_size)), b.unflatten(-1, by_group), c.unflatten(-1, by_group)
+
+
+# On a GPU, `jit_fuser` makes one Triton kernel of each of these.
+
+
+@jit_fuser
+def _discretise(x: Tensor, dt: Tensor, dt_bias: Tensor, A: Tensor) -> tuple[Tensor, Tensor]:
+    """x times its time step, and the log of the state's decay in that time."""
+    dt = F.softplus(dt.float() + dt_bias)
+    scaled = x * dt.reshape(*x.shape[:-1], 1)
+    return scaled.to(x.dtype), (dt * A).reshape(x.shape[:-1])
+
+
+@jit_fuser
+def _skip_and_gate(y: Tensor, x: Tensor, D: Tensor, gate: Tensor) -> Tensor:
+    y = y + x * D.float().view(*x.shape[2:4], 1)
+    return (y.flatten(2) * F.silu(gate.float())).to(gate.dtype)

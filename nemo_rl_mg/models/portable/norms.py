@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core.jit import jit_fuser
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -17,6 +18,8 @@ def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
 
 
 def _normalise(x: Tensor, scale: Tensor, eps: float, zero_centered: bool) -> Tensor:
+    if not x.is_cpu and not zero_centered and x.dtype == scale.dtype:
+        return F.rms_norm(x, scale.shape, scale, eps)  # one fused kernel, which takes the scale in x's own type
     return _Normalise.apply(x, scale.float() + 1 if zero_centered else scale.float(), eps).to(scale.dtype)
 
 
@@ -63,6 +66,12 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         return *super().forward(x), *[x] * self.return_layernorm_output
 
 
+@jit_fuser
+def _normalise_groups(x: Tensor, scale: Tensor, group_size: int, eps: float) -> Tensor:
+    groups = F.rms_norm(x.float().unflatten(-1, (-1, group_size)), (group_size,), eps=eps)
+    return (groups.flatten(-2) * scale).to(x.dtype)
+
+
 class GroupedRMSNorm(nn.Module):
     """Mamba's output norm, over each group of channels."""
 
@@ -73,8 +82,7 @@ class GroupedRMSNorm(nn.Module):
         self.eps, self.group_size, self.weight = eps, group_size, nn.Parameter(torch.ones(size, **placement))
 
     def forward(self, x: Tensor) -> Tensor:
-        groups = F.rms_norm(x.float().unflatten(-1, (-1, self.group_size)), (self.group_size,), eps=self.eps)
-        return (groups.flatten(-2) * self.weight).to(x.dtype)
+        return _normalise_groups(x, self.weight, self.group_size, self.eps)
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}

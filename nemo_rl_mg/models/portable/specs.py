@@ -1,5 +1,6 @@
 """Megatron's layer specs, filled with the portable layers."""
 
+from functools import partial
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -27,6 +28,7 @@ from torch.nn import functional as F
 
 from nemo_rl_mg.models.portable.activations import SwiGLU
 from nemo_rl_mg.models.portable.attention import Attention
+from nemo_rl_mg.models.portable.experts import GroupedExperts
 from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan
 from nemo_rl_mg.models.portable.norms import LayerNormColumnParallelLinear, RMSNorm
 
@@ -45,6 +47,9 @@ class _Backend(LocalSpecProvider):
 
     def activation_func(self) -> type:
         return SwiGLU
+
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
+        return partial(GroupedExperts, **super().grouped_mlp_modules(moe_use_grouped_gemm).keywords)
 
 
 def use_portable_layers(config: Any, is_hybrid: bool) -> None:

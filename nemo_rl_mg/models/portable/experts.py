@@ -1,0 +1,74 @@
+"""A rank's experts. In bfloat16 on a GPU, each of their two projections is one grouped product."""
+
+from typing import Any
+
+import torch
+from megatron.core.activations import squared_relu
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
+from megatron.core.fusions.fused_weighted_squared_relu import weighted_squared_relu_impl
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.moe.experts import SequentialMLP
+from torch import Tensor
+from torch.nn import functional as F
+
+from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
+
+SIZE_MULTIPLE = 8  # the kernel reads rows that start on 16 bytes
+
+
+class GroupedExperts(SequentialMLP):
+    """It keeps Megatron's module for each expert, so the weights have the same names in every layout."""
+
+    def forward(self, hidden: Tensor, tokens_per_expert: Tensor, probabilities: Tensor) -> tuple[Tensor, None]:
+        """hidden [T, H], sorted by expert; tokens_per_expert [experts], on the host; probabilities [T] -> [T, H]"""
+        if not self._can_group(hidden):
+            return super().forward(hidden, tokens_per_expert, probabilities)
+        ends = tokens_per_expert.cumsum(0).int().to(hidden.device, non_blocking=True)
+        counts = tokens_per_expert.tolist()
+
+        def project(x: Tensor, name: str) -> Tensor:
+            linears = [getattr(expert, name) for expert in self.local_experts]
+            for linear in linears:
+                wait_for_parameters(linear)
+            return _GroupedLinear.apply(x.contiguous(), ends, counts, *(linear.weight for linear in linears))
+
+        wide = project(hidden, "linear_fc1")
+        if self.config.gated_linear_unit:
+            activated = weighted_bias_swiglu_impl(wide, None, probabilities[:, None])
+        else:
+            activated = weighted_squared_relu_impl(wide, probabilities[:, None])
+        return project(activated, "linear_fc2"), None
+
+    def _can_group(self, hidden: Tensor) -> bool:
+        config, first = self.config, self.local_experts[0]
+        if hidden.is_cpu or hidden.dtype != torch.bfloat16 or not len(hidden) or len(self.local_experts) == 1:
+            return False
+        has_adapters = (type(first.linear_fc1), type(first.linear_fc2)) != (ColumnParallelLinear, RowParallelLinear)
+        if has_adapters or config.add_bias_linear or config.moe_apply_probs_on_input:
+            return False
+        is_plain = config.activation_func is (F.silu if config.gated_linear_unit else squared_relu)
+        is_aligned = all(size % SIZE_MULTIPLE == 0 for size in first.linear_fc2.weight.shape)
+        return is_plain and is_aligned and not config.activation_func_clamp_value
+
+
+class _GroupedLinear(torch.autograd.Function):
+    """Stacks the weights again for the backward pass: a copy kept for it would double their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor, counts: list[int], *weights: Tensor) -> Tensor:
+        ctx.save_for_backward(x, ends, *weights)
+        ctx.counts = counts
+        return F.grouped_mm(x, torch.stack(weights).mT, offs=ends)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, ends, *weights = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        to_x = F.grouped_mm(gradient, torch.stack(weights), offs=ends)
+        if not any(ctx.needs_input_grad[3:]):
+            return to_x, None, None, *[None] * len(weights)
+        to_weights = F.grouped_mm(gradient.T, x, offs=ends)
+        for expert, count in enumerate(ctx.counts):
+            if not count:  # torch does not promise that the product of no rows is written
+                to_weights[expert].zero_()
+        return to_x, None, None, *to_weights

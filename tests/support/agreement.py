@@ -1,0 +1,54 @@
+"""Holds a worker in some layout to `transformers` in float32."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support import oracle
+from tests.support.layouts import BFLOAT16_GRADIENTS, BFLOAT16_LOGPROBS, MOE
+from tests.support.workers import on_ranks
+
+# At a gain of 1, those two magnify rounding so much that `transformers` in bfloat16 is outside the tolerance too.
+BFLOAT16_MODELS = {
+    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1},
+    "nemotron_h_moe": {"gain": 0.05},
+    "qwen3_next": {"gain": 0.05},
+}
+
+
+def model_for(small_model, family, dtype):
+    if dtype == "float32":
+        return small_model(family)
+    # Every token takes every expert, since rounding would flip close choices, which is another function.
+    every_expert = {"num_experts_per_tok": 4} if family in MOE else {}
+    return small_model(family, dtype=torch.bfloat16, **every_expert | BFLOAT16_MODELS.get(family, {}))
+
+
+@functools.cache
+def expected(folder):
+    model, batch = oracle.load(folder), oracle.random_batch()
+    scores = oracle.scores(model, batch)
+    return scores.logprobs.detach(), oracle.gradients(model, oracle.plain_loss(scores, batch).mean())
+
+
+def check(recipe, gpu="simulated", before=lambda rank: None):
+    """Its export, its log-probs, and the gradient of each tensor."""
+    folder, batch = recipe.model.name, oracle.random_batch()
+
+    def measure(rank):
+        before(rank)
+        return rank.weights(), rank.logprobs(batch), rank.gradients(batch), rank.worker.optimizer.step()["grad_norm"]
+
+    weights, logprobs, gradients, norm = on_ranks(recipe, measure, gpu=gpu)
+    wanted_logprobs, wanted_gradients = expected(folder)
+    wanted_norm = torch.cat([one.flatten() for one in wanted_gradients.values()]).norm().item()
+    is_float32 = recipe.model.dtype == "float32"
+    torch.testing.assert_close(weights, oracle.read_weights(folder), rtol=0, atol=0, check_dtype=is_float32)
+    if is_float32:
+        torch.testing.assert_close(logprobs, wanted_logprobs, rtol=1e-4, atol=0)
+    else:
+        assert (logprobs - wanted_logprobs).abs().mean() < BFLOAT16_LOGPROBS
+    tolerance = 1e-4 if is_float32 else BFLOAT16_GRADIENTS
+    oracle.assert_same_tensors(gradients, wanted_gradients, tolerance)
+    assert norm == pytest.approx(wanted_norm, rel=tolerance)
