@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from nemo_rl_mg.distributed.allocator import no_expandable_segments
 from nemo_rl_mg.distributed.groups import Address, standalone_group
 from nemo_rl_mg.errors import RunError
 
@@ -53,7 +54,8 @@ class _Bucket:
             self.moving.wait()
         self.moving, size = None, size + -size % ALIGNMENT
         if len(self.data) < size:
-            self.data = self.data.new_empty(0 if self._is_shared else size)
+            with no_expandable_segments():
+                self.data = self.data.new_empty(0 if self._is_shared else size)
             if self._is_shared:
                 self.data.set_(torch.UntypedStorage._new_shared(size))
 
