@@ -12,6 +12,7 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 
 from nemo_rl_mg.compat import vllm_cpu
 from nemo_rl_mg.compat.vllm_reload import begin_reload
@@ -19,6 +20,9 @@ from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.generation.protocol import KEPT_MARGIN, Completion, Request
 from nemo_rl_mg.models.resolve import shape_of
+
+USAGE = UsageContext.LLM_CLASS  # for the batch limits of `vllm.LLM`, which vLLM sizes by the device
+HYBRID_SEQUENCES = 128
 
 
 def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
@@ -52,6 +56,10 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
             "gpu_memory_utilization": generation.memory_share,
             "moe_backend": "triton",
         }
+        if is_hybrid:
+            # vLLM won't capture its CUDA graphs with fewer Mamba cache blocks than sequences. A block can take tens of
+            # megabytes, so its default of up to 1,024 may not fit, and it counts them only once the model is loaded.
+            arguments |= {"max_num_seqs": HYBRID_SEQUENCES}
     if generation.data_parallel > 1:
         arguments |= {"async_scheduling": False}  # a step without tokens would leave the other ranks waiting
     arguments |= generation.vllm
@@ -69,7 +77,7 @@ class VllmEngine:
     def __init__(self, recipe: Recipe, folder: Path, stop_ids: set[int]) -> None:
         self._stop_ids, self._records = sorted(stop_ids), recipe.generation.replay_kept_set
         os.environ.update(RANK=str(torch.distributed.get_rank()), WORLD_SIZE=str(torch.distributed.get_world_size()))
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)))
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)), USAGE)
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
