@@ -1,5 +1,6 @@
 """One rank of a vLLM engine. Each rank is a process of ours, and all run the same scheduler on the same requests."""
 
+import copy
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from nemo_rl_mg.compat import vllm_cpu
 from nemo_rl_mg.compat.vllm_reload import begin_reload
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.generation import kept_sets
 from nemo_rl_mg.generation.protocol import KEPT_MARGIN, Completion, Request
 from nemo_rl_mg.models.resolve import shape_of
 
@@ -64,7 +66,27 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
         arguments |= {"async_scheduling": False}  # a step without tokens would leave the other ranks waiting
     arguments |= generation.vllm
     head = {"head_dtype": "float32" if recipe.model.float32_head else "model"}
-    return arguments | {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
+    arguments |= {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
+    if "return_sampling_mask" not in arguments:
+        arguments |= {"return_sampling_mask": _can_use_sampling_mask(recipe, arguments)}
+    return arguments
+
+
+def _can_use_sampling_mask(recipe: Recipe, arguments: dict[str, Any]) -> bool:
+    """Whether vLLM can report kept sets itself, which spares it a sorted top-k of log-probs for each token."""
+    if not recipe.generation.replay_kept_set:
+        return False
+    # The option is the whole engine's, which then refuses any request without a top-k. Greedy ones are given a top-1.
+    if recipe.validation.temperature > 0 and not recipe.validation.top_k:
+        return False
+    # Only vLLM's own config knows its model runner. Making one changes the nested options, hence the copy.
+    config = EngineArgs(**copy.deepcopy(arguments)).create_engine_config(USAGE)
+    return bool(
+        config.use_v2_model_runner
+        and config.speculative_config is None
+        and not config.model_config.is_diffusion
+        and not config.parallel_config.enable_batch_sharded_sampling
+    )
 
 
 def loadable(names: Iterable[str]) -> set[str]:
@@ -82,28 +104,15 @@ class VllmEngine:
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
         self.config = self._engine.model_config.hf_text_config
+        self._kept_widths: dict[int, int] = {}  # of each unfinished request's `kept_ids`; 0 if it records none
 
     def add(self, requests: list[Request]) -> None:
         for request in requests:
             if len(request.prompt) + request.max_new_tokens > (longest := self._engine.model_config.max_model_len):
                 raise InputError(f"vLLM has room for sequences of {longest} tokens. Set data.max_prompt_tokens to fit.")
-            sampling, records = request.sampling, self._records and request.is_trained
-            parameters = SamplingParams(
-                temperature=sampling.temperature,
-                top_k=sampling.top_k or 0,
-                top_p=sampling.top_p,
-                seed=request.seed,
-                max_tokens=request.max_new_tokens,
-                ignore_eos=True,
-                stop_token_ids=self._stop_ids,
-                logprobs=min((sampling.top_k or 0) + KEPT_MARGIN, self.config.vocab_size) if records else 0,
-                flat_logprobs=True,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            self._engine.add_request(
-                str(request.id), {"type": "token", "prompt_token_ids": request.prompt.tolist()}, parameters
-            )
+            self._kept_widths[request.id] = self._kept_width(request)
+            prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+            self._engine.add_request(str(request.id), prompt, self._sampling_parameters(request))
 
     def has_work(self) -> bool:
         return bool(self._engine.has_unfinished_requests())
@@ -141,15 +150,43 @@ class VllmEngine:
     def wake(self, part: str) -> None:
         self._engine.wake_up([part])
 
+    @property
+    def _has_sampling_mask(self) -> bool:
+        return bool(self._engine.model_config.return_sampling_mask)
+
+    def _kept_width(self, request: Request) -> int:
+        if not (self._records and request.is_trained):
+            return 0
+        return min((request.sampling.top_k or 0) + KEPT_MARGIN, self.config.vocab_size)
+
+    def _sampling_parameters(self, request: Request) -> SamplingParams:
+        temperature, top_k, top_p = request.sampling.temperature, request.sampling.top_k or 0, request.sampling.top_p
+        if self._has_sampling_mask and temperature == 0:
+            temperature, top_k, top_p = 1.0, 1, 1.0  # it refuses greedy requests, and this too takes the likeliest
+        return SamplingParams(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            ignore_eos=True,
+            stop_token_ids=self._stop_ids,
+            logprobs=0 if self._has_sampling_mask else self._kept_width(request),  # 0: the sampled token's alone
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
     def _completion(self, id_: int, output: Any) -> Completion:
         ids = np.array(output.token_ids, np.int32)
         # For each token: itself, and then the likeliest.
         logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(len(ids), -1)
-        kept = None
-        if logprobs.shape[1] > 1:
-            is_kept = np.isfinite(logprobs[:, 1:])
-            is_whole = ~is_kept.all(1, keepdims=True)
-            kept = np.where(
-                is_kept & is_whole, np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)[:, 1:], -1
-            )
+        width = self._kept_widths.pop(id_)
+        if width == 0:
+            kept = None
+        elif self._has_sampling_mask:
+            kept = kept_sets.from_sampling_mask(output.sampling_mask.token_ids, width)
+        else:
+            top_ids = np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)
+            kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
         return Completion(id_, ids, logprobs[:, 0].copy(), ids[-1] in self._stop_ids, kept, output.routed_experts)
