@@ -3,6 +3,8 @@
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.generation.episodes import request_seed
 from nemo_rl_mg.kernels import token_logprobs
@@ -184,6 +187,129 @@ def test_ties_in_bfloat16_are_replayed_and_one_option_gives_both_sides_a_float32
     assert (sizes.max() == 1) == (len(by_id.unique()) == 101) == float32_head
     torch.testing.assert_close(sampled[sizes > 0], -sizes[sizes > 0].log())
     torch.testing.assert_close(replayed[sizes > 0], sampled[sizes > 0], rtol=0, atol=0.1)
+
+
+def test_vllm_has_the_batch_limits_of_its_offline_class_unless_the_recipe_has_its_own(apart, small_model):
+    limited = recipe_on("vllm", small_model("llama"), "generation.vllm.max_num_batched_tokens=512")
+    plain = limited.but(generation=limited.generation.but(vllm={}))
+
+    def limits():
+        configs = worker_for(plain).engine._engine.vllm_config, engines.vllm_config(limited)
+        return [(one.scheduler_config.max_num_seqs, one.scheduler_config.max_num_batched_tokens) for one in configs]
+
+    assert apart(limits) == [(256, 4096), (16, 512)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "sequences"),
+    [("llama", {}, None), ("nemotron_h", {}, 128), ("nemotron_h", {"max_num_seqs": 512}, 512)],
+)
+def test_on_a_gpu_only_hybrids_have_a_lower_limit_on_sequences(apart, small_model, family, options, sequences):
+    recipe = recipe_on("vllm", small_model(family), "generation.replay_kept_set=false")
+    recipe = recipe.but(cluster=recipe.cluster.but(device="cuda"), generation=recipe.generation.but(vllm=options))
+
+    def arguments():
+        from nemo_rl_mg.generation.vllm_engine import engine_arguments
+
+        return engine_arguments(recipe, recipe.model.name)
+
+    assert apart(arguments).get("max_num_seqs") == sequences
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "is_used"),
+    [
+        ("llama", "", True),
+        ("qwen3_moe", "generation.replay_routes=true", True),
+        ("nemotron_h", "", True),
+        ("llama", "validation.temperature=0.6 validation.top_k=5", True),
+        ("llama", "validation.temperature=0.6", False),
+        ("llama", "generation.replay_kept_set=false", False),
+        ("llama", "generation.vllm.return_sampling_mask=false", False),
+        ("llama", "generation.vllm.spec_method=ngram generation.vllm.spec_tokens=2", False),
+    ],
+)
+def test_the_sampling_mask_is_asked_for_only_where_vllm_can_give_it(apart, small_model, family, overrides, is_used):
+    recipe = recipe_on("vllm", small_model(family), *overrides.split())
+
+    def decisions():
+        configs = [engines.vllm_config(recipe, has_triton) for has_triton in (True, False)]
+        return [config.model_config.return_sampling_mask for config in configs]
+
+    assert apart(decisions) == [is_used, False]
+
+
+def test_the_older_model_runner_of_data_parallel_engines_is_asked_for_no_sampling_mask(apart, small_model):
+    recipe = recipe_on("vllm", small_model("qwen3_moe"), "cluster.devices_per_node=2", "generation.data_parallel=2")
+
+    def decision():
+        from vllm import envs
+
+        envs.disable_envs_cache()  # the engines of earlier tests have frozen vLLM's view of the environment
+        with patch.dict("os.environ"):
+            engines.engine_class(recipe)
+            return engines.vllm_config(recipe, has_triton=True).model_config.return_sampling_mask
+
+    assert apart(decision) is False
+
+
+@pytest.mark.parametrize("tied", [0, 51, 52])
+def test_sampling_masks_give_the_kept_sets_that_logprobs_do(apart, small_model, tied):
+    """A top-20 has 52 columns, so a set of 51 is the largest that fits."""
+    recipe = recipe_on("vllm", small_model("qwen3_moe"))
+
+    def both_ways():
+        worker, weights = worker_for(recipe), oracle.read_weights(recipe.model.name)
+        if tied:  # the first rows tie, and so do the rest of the 101: one of the two blocks is kept whole
+            head = torch.zeros_like(weights["lm_head.weight"])
+            head[:tied, 0] = 1
+            sync(worker, weights | {"lm_head.weight": head})
+        by_logprobs = generate(worker, PROMPTS, top_k=20)
+        with engines.sampling_masks(worker):
+            return by_logprobs, generate(worker, PROMPTS, top_k=20)
+
+    by_logprobs, by_masks = apart(both_ways)
+    np.testing.assert_array_equal(joined(by_masks, "ids"), joined(by_logprobs, "ids"))
+    np.testing.assert_allclose(joined(by_masks), joined(by_logprobs), atol=1e-4)
+    kept = joined(by_masks, "kept_ids")
+    np.testing.assert_array_equal(np.sort(kept), np.sort(joined(by_logprobs, "kept_ids")), strict=True)
+    assert set((kept >= 0).sum(1)) == {0: {20}, 51: {51, 50}, 52: {0, 49}}[tied]
+
+
+def test_greedy_validation_takes_the_same_tokens_from_an_engine_that_returns_sampling_masks(apart, small_model):
+    recipe, greedy = recipe_on("vllm", small_model("qwen3_moe")), Sampling.model_construct(temperature=0.0)
+
+    def validate(worker):
+        requests = [replace(one, sampling=greedy, is_trained=False) for one in engines.requests_for(PROMPTS)]
+        return sorted(worker.advance(requests, 10_000), key=lambda completion: completion.id)
+
+    def both_ways():
+        worker = worker_for(recipe)
+        plain = validate(worker)
+        with engines.sampling_masks(worker):
+            return plain, validate(worker)
+
+    plain, with_masks = apart(both_ways)
+    np.testing.assert_array_equal(joined(with_masks, "ids"), joined(plain, "ids"))
+    assert all(one.kept_ids is None for one in with_masks)
+
+
+def test_experts_that_vllm_reloads_itself_arrive_whole_beside_those_loaded_in_place(apart, small_model):
+    """As when FP8 leaves some layers out. vLLM keeps such a layer's tensors while their buckets are filled again."""
+    recipe, weights = recipe_on("vllm", small_model("qwen3_moe")), oracle.read_weights(small_model("qwen3_moe"))
+
+    def reloaded():
+        worker = worker_for(recipe)
+        experts = worker.engine.model.model.layers[1].mlp.experts.routed_experts
+        other_backend = type(experts.quant_method.unquantized_backend).BATCHED_TRITON
+        with patch.dict(vars(experts)), patch.object(experts.quant_method, "unquantized_backend", other_backend):
+            del experts._load_model_weight_or_group_weight_scale  # which would pack them for the CPU's kernel
+            sync(worker, weights)
+        return experts.w2_weight.detach().numpy()
+
+    received = apart(reloaded)
+    sent = [weights[f"model.layers.1.mlp.experts.{index}.down_proj.weight"] for index in range(len(received))]
+    np.testing.assert_array_equal(received[..., : sent[0].shape[1]], torch.stack(sent))
 
 
 def test_the_routes_that_vllm_reports_are_those_of_each_token_and_layer(apart, small_model):

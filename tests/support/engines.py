@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import cloudpickle
@@ -63,6 +64,46 @@ def generate(worker, prompts, length=12, **sampling):
     return sorted(
         worker.advance(requests_for(prompts, length, **sampling), 10_000), key=lambda completion: completion.id
     )
+
+
+def vllm_config(recipe, has_triton=False):
+    """What vLLM makes of our arguments. Triton's driver is all that a CPU lacks for choosing the V2 model runner."""
+    from vllm import EngineArgs
+    from vllm.config import vllm as config_module
+
+    from nemo_rl_mg.generation.vllm_engine import USAGE, engine_arguments
+
+    with patch.object(config_module, "HAS_TRITON", has_triton):
+        return EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config(USAGE)
+
+
+@contextmanager
+def sampling_masks(worker):
+    """Has a CPU's engine report masks. We stand in for the V2 runner's kernel; all that follows it is vLLM's own."""
+    from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
+
+    engine = worker.engine._engine
+    scheduler = engine.engine_core.engine_core.scheduler
+    sampler = engine.model_executor.driver_worker.model_runner.sampler.topk_topp_sampler
+    update_from_output, masks = scheduler.update_from_output, []
+
+    def record(module, inputs, outputs):
+        is_kept = outputs[1].isfinite()
+        bits = torch.from_numpy(np.packbits(is_kept.numpy(), axis=1, bitorder="little"))
+        no_ids = torch.empty(len(is_kept), 0, dtype=torch.int32)  # so that it reads the bits
+        masks.append(SamplingMaskTensors(no_ids, bits, is_kept.sum(1), is_kept.shape[1]).tolists())
+
+    def update_with_masks(scheduled, output):
+        if masks:
+            output.sampling_masks = masks.pop()
+        return update_from_output(scheduled, output)
+
+    with (
+        sampler.register_forward_hook(record),
+        patch.object(engine.model_config, "return_sampling_mask", True),
+        patch.multiple(scheduler, return_sampling_mask=True, update_from_output=update_with_masks),
+    ):
+        yield
 
 
 # As in DeepSeek's own config: vLLM reads that key, and its CPU attention takes only those sizes.
