@@ -101,6 +101,7 @@ def sampling_masks(worker):
     with (
         sampler.register_forward_hook(record),
         patch.object(engine.model_config, "return_sampling_mask", True),
+        patch.object(engine.model_config, "max_logprobs", 0),  # so that kept sets can come only from the masks
         patch.multiple(scheduler, return_sampling_mask=True, update_from_output=update_with_masks),
     ):
         yield
