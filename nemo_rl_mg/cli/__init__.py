@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -43,14 +43,20 @@ def plan(
 
 
 @app.command()
-def rehearse(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Run two steps on the CPU, with a small model of the same architecture, and check them."""
+def rehearse(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    device: Annotated[
+        Literal["cpu", "simulated", "cuda"], typer.Option(help="`simulated` runs a GPU's code paths on the CPU.")
+    ] = "cpu",
+) -> None:
+    """Run two steps with a small model of the same architecture, and check them."""
     from nemo_rl_mg.config import load_recipe
 
     loaded = load_recipe(recipe, overrides or ())
     from nemo_rl_mg.rehearsal.checks import Rehearsal
 
-    rehearsal = Rehearsal(loaded)
+    rehearsal = Rehearsal(loaded, device)
     failure = rehearsal.perform()
     print(rehearsal)
     if failure:

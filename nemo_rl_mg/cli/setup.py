@@ -4,7 +4,8 @@ import sys
 from importlib.metadata import PackageNotFoundError, version
 
 from nemo_rl_mg.cli import gpu_extra
-from nemo_rl_mg.compat import bridge, vllm_kernels
+from nemo_rl_mg.compat import bridge, gpu_packages, vllm_kernels
+from nemo_rl_mg.compat.simulated_gpu import transformer_engine
 from nemo_rl_mg.errors import RunError
 
 PACKAGES = ("nemo-rl-mg", "torch", "megatron-core", "transformers", "vllm", "ray", "transformer-engine", "mamba-ssm")
@@ -20,6 +21,8 @@ def set_up(gpu: bool = False) -> None:
         except PackageNotFoundError:
             _report(package, "not installed, so the portable layers run. `setup --gpu` builds it")
     _report("megatron-bridge", f"{bridge.VERSION} in {bridge.fetch() or sys.prefix}")
+    _report("fla-core", f"{gpu_packages.FLA_VERSION} in {gpu_packages.fetch_fla()}")
+    _report("simulated GPU", f"Transformer Engine's Python in {transformer_engine.fetch()}")
     _report("GPUs", gpus := torch.accelerator.device_count())
     if not gpus:
         if not vllm_kernels.library_path().exists():

@@ -5,6 +5,8 @@ import importlib.util
 import os
 import sys
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_rl_mg.compat.cache import cached_wheel
@@ -25,6 +27,18 @@ def hide(*packages: str) -> None:
     """From now on, this process takes them for missing."""
     for package in packages:
         sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+
+
+@contextmanager
+def hidden(*packages: str) -> Iterator[None]:
+    """Meanwhile it takes them for missing, unless it has imported them already."""
+    fresh = [package for package in packages if package not in sys.modules]
+    hide(*fresh)
+    try:
+        yield
+    finally:
+        for package in fresh:
+            del sys.modules[package]
 
 
 def hide_all() -> None:

@@ -14,6 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
 
+GATHER_AT_ONCE = "all_gather_single_coalesced"
+_gather_at_once = getattr(torch.distributed.ProcessGroup, GATHER_AT_ONCE)
+
 
 class _Synchronous:
     """A stream or an event, on a device whose work is done by the time a call returns."""
@@ -58,6 +61,20 @@ def gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, asyn
     for rank, output in enumerate(outputs):
         torch.distributed.broadcast(output, group=group, group_src=rank)
     return None
+
+
+def gather_each_type(group: Any, outputs: list[Tensor], tensors: list[Tensor], *options: Any) -> Any:
+    """gloo joins what it gathers at once into one tensor, and silently garbles it if the types differ.
+
+    FSDP gathers a layer at once, and a bfloat16 Mamba layer has float32 parameters too.
+    """
+    work = None
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        if work is not None:
+            work.wait()
+        own_outputs, own_tensors = ([one for one in side if one.dtype == dtype] for side in (outputs, tensors))
+        work = _gather_at_once(group, own_outputs, own_tensors, *options)
+    return work
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,6 +129,7 @@ def install() -> None:
         from_group=lambda groups, device_type, **more: DeviceMesh.from_group(groups, "cpu", **more)
     )
     vars(torch.distributed)["all_gather"] = gather_uneven
+    setattr(torch.distributed.ProcessGroup, GATHER_AT_ONCE, gather_each_type)
     for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
         setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
     clip_grads.l2_norm_impl = _norm

@@ -18,18 +18,29 @@ ENVIRONMENT = {
 
 
 @cache
-def install() -> None:
-    """Load the kernels. Call it before importing vLLM."""
+def load_kernels() -> None:
+    """Before vLLM is imported."""
     os.environ.update(ENVIRONMENT)
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # vLLM can't read an empty one
     # The build is AVX2. On a newer processor, vLLM would call operators that it lacks.
     for feature in ("avx512", "avx512_bf16", "amx_tile", "amx_fp16"):
         setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
     torch.ops.load_library(str(vllm_kernels.build()))
+
+
+def install() -> None:
+    """This imports vLLM, and nothing may have done so before."""
+    load_kernels()
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     # Data parallelism needs these two, which only the GPUs' communicator has.
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_uneven, _scatter_uneven_sum
+
+
+def engine_options(is_hybrid: bool) -> dict[str, Any]:
+    # A seeded request whose prefill is split kills the engine.
+    unsplit = {"enable_chunked_prefill": False, "enable_prefix_caching": not is_hybrid}
+    return unsplit | {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
 
 
 def _gather_uneven(self: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:

@@ -149,7 +149,7 @@ class Sampling(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample from the fewest tokens that hold this much probability."""
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    """Sample from this many tokens, and those tied with the last. null, -1 and 0 turn it off."""
+    """Sample from this many tokens, and on CPU from those tied with the last. null, -1 and 0 turn it off."""
 
     @field_validator("top_k")
     @classmethod

@@ -38,6 +38,7 @@ class Completion:
 class Engine(Protocol):
     """One rank of a replica. Its ranks are all called alike."""
 
+    model: Any  # this rank's part
     config: Any  # the model's, from `transformers`
 
     def add(self, requests: list[Request]) -> None: ...

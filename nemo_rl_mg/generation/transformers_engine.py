@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp
+from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_gpu_kernels
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.generation import linear
@@ -23,11 +23,12 @@ MOST_PROMPT_TOKENS = 16384  # in one prefill
 class TransformersEngine:
     def __init__(self, recipe: Recipe, folder: Path, stop_ids: set[int]) -> None:
         dtype = getattr(torch, recipe.model.dtype)
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
-        self._model = model.to(recipe.cluster.device).requires_grad_(False)
-        lift_time_step_clamp(self._model)
-        linear.use_for_decoding(self._model)
-        self.config = self._model.config
+        with without_gpu_kernels():
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
+        self.model = model.to(recipe.cluster.device).requires_grad_(False)
+        lift_time_step_clamp(self.model)
+        linear.use_for_decoding(self.model)
+        self.config = self.model.config
         self._options = stop_ids, bool(recipe.generation.replay_kept_set), recipe.model.float32_head
         self._waiting: list[Row] = []
         self._cohorts: list[Cohort] = []
@@ -41,14 +42,14 @@ class TransformersEngine:
     @torch.inference_mode()
     def step(self) -> list[Completion]:
         if self._waiting and sum(len(cohort.rows) for cohort in self._cohorts) <= MOST_ROWS // 2:
-            self._cohorts.append(Cohort(self._model, self._admit(), *self._options))
+            self._cohorts.append(Cohort(self.model, self._admit(), *self._options))
         ended = [completion for cohort in self._cohorts for completion in cohort.step()]
         self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
         return ended
 
     def begin_load(self) -> dict[int, int]:
         self._waiting, self._cohorts = [row for cohort in self._cohorts for row in cohort.rows] + self._waiting, []
-        self._tensors = self._model.state_dict()
+        self._tensors = self.model.state_dict()
         self._unloaded = {tensor.data_ptr(): name for name, tensor in self._tensors.items()}
         return {row.request.id: len(row.ids) for row in self._waiting}
 

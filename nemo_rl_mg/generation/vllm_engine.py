@@ -49,9 +49,7 @@ def engine_arguments(recipe: Recipe, folder: Path) -> dict[str, Any]:
     if is_hybrid:
         arguments |= {"mamba_ssm_cache_dtype": "float32"}
     if recipe.cluster.device == "cpu":
-        # A seeded request whose prefill is split kills the engine there.
-        arguments |= {"enable_chunked_prefill": False, "enable_prefix_caching": not is_hybrid}
-        arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+        arguments |= vllm_cpu.engine_options(is_hybrid)
     else:
         arguments |= {
             "enable_sleep_mode": not generation.dedicated_devices,

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import Recipe, Sampling
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.transport import Link, Parcel, Receiver, one_thread
 from nemo_rl_mg.errors import RunError
@@ -14,6 +15,7 @@ from nemo_rl_mg.generation.protocol import Completion, Engine, Request
 from nemo_rl_mg.generation.vllm_process import prepare_process
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.folder import trained_shapes
+from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
 from nemo_rl_mg.processes import importing
 
 
@@ -55,6 +57,13 @@ class GeneratorWorker:
             ended += map(self._with_versions, self.engine.step())
             steps -= 1
         return ended if self._answers else []
+
+    def layer_outputs(self, prompt: np.ndarray) -> dict[int, Tensor]:
+        """The residual stream [tokens, H] after the embedding and each layer. No other request may be under way."""
+        request = Request(0, prompt, 1, Sampling(top_k=1), seed=0, is_trained=False)
+        with recording(hugging_face_layers(self.engine.model)) as outputs:
+            self.advance([request], steps=len(prompt))
+        return {number: stream[: len(prompt)] for number, stream in outputs.items()}
 
     def ping(self) -> None: ...
 

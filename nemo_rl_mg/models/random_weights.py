@@ -11,9 +11,11 @@ def write_random_model(folder: Path, config: dict[str, Any], files: list[Path], 
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    from nemo_rl_mg.compat.transformers_mamba import without_gpu_kernels
+
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), without_gpu_kernels():
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     model.save_pretrained(folder)

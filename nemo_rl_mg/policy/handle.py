@@ -103,6 +103,18 @@ class Policy:
         """The metrics of `update`, with no backward pass and no step."""
         return self._apply(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, steps=False)
 
+    def layer_outputs(self, tokens: Tensor) -> dict[int, Tensor]:
+        """The residual stream [tokens, H] of one sequence: under 0 after the embedding, and then after each layer."""
+        batch = Batch.from_sequences([tokens], [tokens[:1]])  # a last token is never computed, so one is added
+        with self.on_device("weights"):
+            _, results = self._dispatch("layer_outputs", batch)
+        streams = {number: torch.zeros(len(tokens), self.shape.hidden_size) for number in range(self.shape.layers + 1)}
+        for result in results:
+            for number, (positions, stream) in result.items():
+                is_real = positions < len(tokens)
+                streams[number][positions[is_real]] = stream[is_real]
+        return streams
+
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
         with files.new_folder(Path(folder).absolute()) as draft:

@@ -81,13 +81,13 @@ class Routers:
         if replay := router.router_replay:
             replay.set_router_replay_action(None if microbatch.routes is None else RouterReplayAction.REPLAY_FORWARD)
             if microbatch.routes is not None:
-                replay.target_topk_idx = _own_tokens(microbatch.routes[:, :, router.layer_number - 1]).long()
+                replay.target_topk_idx = own_tokens(microbatch.routes[:, :, router.layer_number - 1]).long()
 
     def _after_routing(
         self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         probabilities, is_routed = output
-        counts = _own_tokens(self._routing.counts)
+        counts = own_tokens(self._routing.counts)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._loss_weights is not None):
             logits = router.gating(inputs[0]).flatten(0, -2).float()
             scores = logits.softmax(1) if router.score_function == "softmax" else logits.sigmoid()
@@ -101,7 +101,7 @@ class Routers:
         return probabilities, is_routed
 
 
-def _own_tokens(values: Tensor) -> Tensor:
-    """[T, B, ...] -> [T / TP × B, ...]: those that sequence parallelism gives this rank's routers."""
+def own_tokens(values: Tensor) -> Tensor:
+    """[T, B, ...] -> [T / TP × B, ...]: those that sequence parallelism gives this rank."""
     shares = values.chunk(parallel_state.get_tensor_model_parallel_world_size())
     return shares[parallel_state.get_tensor_model_parallel_rank()].flatten(0, 1)

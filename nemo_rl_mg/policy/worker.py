@@ -17,6 +17,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
+from nemo_rl_mg.models.layer_outputs import recording
 from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.models.peft_folder import write_adapter
 from nemo_rl_mg.policy import checkpoint
@@ -25,7 +26,7 @@ from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
 from nemo_rl_mg.policy.offload import Offload
 from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
-from nemo_rl_mg.policy.routers import Routers
+from nemo_rl_mg.policy.routers import Routers, own_tokens
 from nemo_rl_mg.policy.sharded import ShardedOptimizer
 from nemo_rl_mg.policy.sharing import Sharing
 from nemo_rl_mg.policy.work import Work
@@ -81,6 +82,23 @@ class PolicyWorker:
             self.optimizer.settle()
         stepped = self.optimizer.step() if steps else {}
         return stepped | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
+
+    @torch.no_grad()
+    def layer_outputs(self, batches: list[Batch]) -> dict[int, tuple[Tensor, Tensor]]:
+        """For one sequence, after each layer of this rank: its tokens' positions, and their residual stream."""
+        layers: dict[int, Any] = {}
+        for chunk in self.model.chunks:
+            layers |= {0: chunk.embedding} if chunk.pre_process else {}
+            layers |= {layer.layer_number: layer for layer in chunk.decoder.layers}
+        microbatches = self._lay_out(batches)
+        self.optimizer.settle()
+        with recording(layers) as outputs:
+            self._run(microbatches, _hand_back, {})
+        self.optimizer.settle()
+        if not len(batches[0]):
+            return {}
+        positions = own_tokens(microbatches[0].positions.T).cpu()
+        return {number: (positions, stream) for number, stream in outputs.items()}
 
     def peak_flops(self) -> float | None:
         return self.work.peak_flops

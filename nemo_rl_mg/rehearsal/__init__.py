@@ -1,1 +1,1 @@
-"""Two steps of a recipe on a CPU, with a small model of the same architecture."""
+"""Two steps of a recipe, with a small model of the same architecture, on a CPU or on simulated or real GPUs."""

@@ -16,20 +16,23 @@ from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.models.random_weights import write_random_model
 from nemo_rl_mg.models.resolve import resolve
 from nemo_rl_mg.planning.plan import make_plan
-from nemo_rl_mg.rehearsal import oracle
+from nemo_rl_mg.rehearsal import divergence, oracle
+from nemo_rl_mg.rehearsal.machine import CANNOT_CHECK, Machine
 from nemo_rl_mg.rehearsal.shrinking import small_config, small_recipe
 from nemo_rl_mg.rewards.calling import Case
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.trainer.directory import read_metrics
 from nemo_rl_mg.trainer.inputs import read_inputs
 
-TOLERANCE = 1e-3
-BEYOND_A_CPU = "the real weights, learning, speed, bfloat16, GPU kernels, NCCL, several nodes, and memory in practice"
+# For each dtype, the most by which log-probs may differ: on average, and at any one token.
+MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.04}
+WORST_GAP = {"float32": 1e-3, "bfloat16": 1.0}
 
 
 class Rehearsal:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._folder = recipe, Path(tempfile.mkdtemp(prefix="rehearsal-"))
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+        self._recipe, self._machine = recipe, Machine(device)
+        self._folder = Path(tempfile.mkdtemp(prefix="rehearsal-"))
         self._run, self._rows, self._notes = self._folder / "run", dict[str, str](), list[str]()
 
     def perform(self) -> Exception | None:
@@ -45,21 +48,23 @@ class Rehearsal:
         }
         self._rows, failure = {name: f"-     {name}" for name in checks}, None
         try:
-            for name, check in checks.items():
-                try:
-                    self._rows[name] = f"pass  {name:21}{check()}"
-                except (InputError, RunError) as error:
-                    self._rows[name], failure = f"FAIL  {name:21}{str(error).splitlines()[0]}", error
-                    break
+            with self._machine.set_up():
+                for name, check in checks.items():
+                    try:
+                        self._rows[name] = f"pass  {name:21}{check()}"
+                    except (InputError, RunError) as error:
+                        self._rows[name], failure = f"FAIL  {name:21}{str(error).splitlines()[0]}", error
+                        break
         finally:
             if not (failure and (self._run / "logs").exists()):
                 shutil.rmtree(self._folder)
         return failure
 
     def __str__(self) -> str:
-        return "\n".join(["", *self._rows.values(), "", *self._notes, f"A CPU can't check {BEYOND_A_CPU}."])
+        return "\n".join(["", *self._rows.values(), "", *self._notes, CANNOT_CHECK[self._machine.device]])
 
     def _layout(self) -> str:
+        self._machine.devices()  # there may be none
         self._resolved = resolve(self._recipe, here=False)
         return describe(self._recipe)
 
@@ -72,9 +77,10 @@ class Rehearsal:
         for seed, role in enumerate(self._recipe.roles):
             name = recipe_of(role, self._recipe).model.name
             if not family_of(config := hub.read_config(name)).is_tested:
-                raise InputError(f"{name} can't be rehearsed. A CPU runs only {', '.join(tested_families())}.")
-            write_random_model(self._folder / role, small_config(config), hub.side_files(name), seed)
-        self._small, unchecked = small_recipe(self._recipe, self._folder)
+                only = "A rehearsal shrinks only" if self._machine.has_gpus else "A CPU runs only"
+                raise InputError(f"{name} can't be rehearsed. {only} {', '.join(tested_families())}.")
+            write_random_model(self._folder / role, small_config(config, self._machine), hub.side_files(name), seed)
+        self._small, unchecked = small_recipe(self._recipe, self._folder, self._machine)
         inputs = read_inputs(resolve(self._small))
         self._prompt = prompt = inputs.train.draw(0)
         text = inputs.chat.tokenizer.decode(prompt.ids.tolist())
@@ -101,23 +107,44 @@ class Rehearsal:
     def _first_step(self) -> str:
         trainer.train(self._small, ["train.steps=1"])
         shutil.copytree(self._run / "hf", self._folder / "first")
-        return describe(self._small) + f", with {resolve(self._small).generation.backend}" * self._recipe.generates
+        resolved, summary = resolve(self._small), describe(self._small)
+        if self._machine.has_gpus:
+            summary += f", {resolved.model.layer_spec} layers in {resolved.model.dtype}"
+        if self._recipe.generates:
+            self._check_agreement(step=1)
+            summary += f", with {resolved.generation.backend}"
+        return summary
 
     def _second_step(self) -> str:
         trainer.train(self._small, ["train.steps=2"])
         if not self._recipe.generates:
             return "There is no generator."
+        return f"token_mult_prob_error is {self._check_agreement(step=2):.6f}."
+
+    def _check_agreement(self, step: int) -> float:
+        """Returns the largest error so far."""
         error = max(row.get("train/token_mult_prob_error", 1) for row in read_metrics(self._run))
-        if not error < 1 + TOLERANCE:
-            raise RunError(f"The trainer and the generator disagree: token_mult_prob_error is {error:.4f}.")
-        return f"token_mult_prob_error is {error:.6f}."
+        if not error < 1 + MEAN_GAP[self._small.model.dtype]:
+            where = divergence.explain(self._small, step)
+            raise RunError(f"The trainer and the generator disagree: token_mult_prob_error is {error:.4f}. {where}")
+        return error
 
     def _logprobs(self) -> str:
         """The second step's samples must come from the first step's export, and not from the initial weights."""
-        initial = self._folder / "policy"
-        gap, stale = (oracle.gap(self._small, 2, [initial, model]) for model in (self._folder / "first", initial))
-        if not gap < TOLERANCE:
-            raise RunError(f"They are {gap:.1e} from those that transformers gets from the export.")
-        if not stale > TOLERANCE:
+        initial, dtype = self._folder / "policy", self._small.model.dtype
+        fresh, stale = (oracle.compare(self._small, 2, [initial, model]) for model in (self._folder / "first", initial))
+        tokens = len(fresh.gaps) + fresh.left_out
+        if not len(fresh.gaps):
+            raise RunError(f"All {tokens} tokens are at the edge of their top-k or top-p set, so none can be compared.")
+        mean, worst = fresh.gaps.mean().item(), fresh.gaps.max().item()
+        if not (mean < MEAN_GAP[dtype] and worst < WORST_GAP[dtype]):
+            raise RunError(
+                f"They are up to {worst:.1e} from those that transformers gets from the export, {mean:.1e} on average."
+            )
+        moved = stale.gaps.mean().item()
+        if not moved > max(2 * mean, MEAN_GAP["float32"]):
             raise RunError("The first step did not change them.")
-        return f"Within {gap:.6f} of transformers' on the export. The first step moved them by {stale:.2f}."
+        summary = f"Within {worst:.6f} of transformers' on the export. The first step moved them by {moved:.2f}."
+        if self._recipe.generation.top_k or self._recipe.generation.top_p < 1:
+            summary += f" Left out: {fresh.left_out} of {tokens} tokens, at the edge of their top-k or top-p set."
+        return summary

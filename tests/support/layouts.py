@@ -25,6 +25,7 @@ LAYOUTS = {
     "TP2 CP2 PP2 EP2": "tensor=2 context=2 pipeline=2 expert=2",
 }
 MOE = ("qwen3_moe", "nemotron_h_moe", "deepseek_v3", "qwen3_next")
+RECURRENT = ("nemotron_h", "nemotron_h_moe", "qwen3_next")
 TABLE = [
     (family, layout) for family in MODELS for layout in LAYOUTS if family in MOE or "expert" not in LAYOUTS[layout]
 ]
@@ -78,9 +79,11 @@ QUICK_ON = {
 
 
 def applies(machine, family, layout):
-    """Transformer Engine has no float32 attention for context parallelism."""
-    is_refused = MACHINES[machine][1:] == ("transformer_engine", "float32") and "context" in LAYOUTS[layout]
-    return (family, layout) in TABLE and not is_refused
+    if machine == "simulated, portable, float32":  # only the scans differ from the CPU's
+        return (family, layout) in TABLE and family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
+    if machine == "simulated, Transformer Engine, float32":  # it has no float32 attention for context parallelism
+        return (family, layout) in TABLE and "context" not in LAYOUTS[layout]
+    return (family, layout) in TABLE
 
 
 def is_quick(machine, family, layout):

@@ -6,6 +6,8 @@ import tokenizers
 import torch
 import transformers
 
+from nemo_rl_mg.compat.transformers_mamba import without_gpu_kernels
+
 VOCAB = 101  # no tensor-parallel size divides it
 SPECIAL = ["<pad>", "<s>", "</s>"]
 TEMPLATE = (
@@ -113,7 +115,8 @@ def save_model(folder, name, seed=0, dtype=torch.float32, gain=1.0, **changes):
         for key, value in (COMMON | options | changes).items()
         if value is not None
     }
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
+    with without_gpu_kernels():
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **options))
     generator = torch.Generator().manual_seed(seed)
     for key, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)

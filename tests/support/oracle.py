@@ -8,16 +8,17 @@ import transformers
 from safetensors.torch import load_file
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp
+from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_gpu_kernels
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
 from tests.support.models import VOCAB
 
 
 def load(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
+    with without_gpu_kernels():
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, experts_implementation="eager"
+        )
     model.get_input_embeddings().padding_idx = None  # Megatron trains that row
     lift_time_step_clamp(model)
     return model

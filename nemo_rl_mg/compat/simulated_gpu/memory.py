@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_rl_mg.errors import RunError
+
 # Frames in these are never where a mistake was made.
 PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent), sysconfig.get_path("stdlib") + "/contextlib")
 
@@ -84,7 +86,7 @@ def calling_line() -> str:
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
 
 
-class WrongDevice(RuntimeError):
+class WrongDevice(RunError):
     """CUDA would raise here too, or crash."""
 
     @classmethod

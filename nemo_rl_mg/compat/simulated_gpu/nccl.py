@@ -1,6 +1,8 @@
 """NCCL's groups, carried by gloo. They take only tensors on this process's own GPU."""
 
 from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
-from nemo_rl_mg.compat.megatron_cpu import gather_uneven
+from nemo_rl_mg.compat.megatron_cpu import GATHER_AT_ONCE, gather_each_type, gather_uneven
 from nemo_rl_mg.compat.simulated_gpu.memory import require_gpu
 
 _nccl_groups: set[str] = set()  # by name
@@ -41,6 +43,15 @@ class _StandaloneGroup:
         return self._gloo.broadcast(tensors)
 
 
+def _waited_for_once(transfer: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL lets a send or a receive be waited for again. gloo would wait for another."""
+
+    def start(*arguments: Any, **options: Any) -> Any:
+        return SimpleNamespace(wait=cache(transfer(*arguments, **options).wait))
+
+    return start
+
+
 def patches() -> dict[Any, dict[str, Any]]:
     real_init, real_new, real_backend = dist.init_process_group, dist.new_group, dist.get_backend
     real_object_device: Callable[..., str] = distributed_c10d._get_object_coll_device
@@ -60,15 +71,19 @@ def patches() -> dict[Any, dict[str, Any]]:
             _nccl_groups.add(group.group_name)
         return group
 
+    transfers = {name: _waited_for_once(getattr(dist, name)) for name in ("isend", "irecv")}
     return {
-        dist: {
+        dist.ProcessGroup: {GATHER_AT_ONCE: gather_each_type},
+        dist: transfers
+        | {
             "init_process_group": init_process_group,
             "new_group": new_group,
             "get_backend": lambda group=None: "nccl" if _is_nccl(group) else real_backend(group),
             "all_gather": gather_uneven,
             "ProcessGroupNCCL": _StandaloneGroup,
         },
-        distributed_c10d: {
+        distributed_c10d: transfers
+        | {
             "_get_object_coll_device": lambda group=None: "cuda" if _is_nccl(group) else real_object_device(group),
         },
     }

@@ -9,6 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from nemo_rl_mg.compat.cache import cached_wheel
+from nemo_rl_mg.compat.gpu_packages import hidden
 from nemo_rl_mg.compat.simulated_gpu.imports import around_import, instead_of
 
 VERSION = "2.21.0"
@@ -29,16 +30,12 @@ def fetch() -> Path:
 @contextmanager
 def installed() -> Iterator[None]:
     """In the place of a real one, if there is that. mamba-ssm has no stand-in, so it counts as missing."""
-    hidden = [name for name in ("apex", "amp_C", "mamba_ssm", "causal_conv1d") if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     sys.path.insert(0, folder := str(fetch()))
     try:
-        with patch.dict(os.environ, ENVIRONMENT):
+        with patch.dict(os.environ, ENVIRONMENT), hidden("apex", "amp_C", "mamba_ssm", "causal_conv1d"):
             yield
     finally:
         sys.path.remove(folder)
-        for name in hidden:
-            del sys.modules[name]
 
 
 def hooks() -> list[Any]:
