@@ -44,6 +44,12 @@ def pytest_runtest_setup(item):
             pytest.skip(f"it needs {needed} GPUs")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_caches(tmp_path_factory):
+    """An engine on a GPU, a simulated one too, claims a folder there."""
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("vllm")))
+
+
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     """Gives the folder of a family's small model, with any changes to its config."""

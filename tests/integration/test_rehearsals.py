@@ -1,48 +1,21 @@
 import json
-import shutil
+import os
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from nemo_rl_mg.config import bundled_recipes, load_recipe
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.layout import SIZES
 from nemo_rl_mg.models.resolve import resolve
+from nemo_rl_mg.rehearsal.machine import Machine
 from nemo_rl_mg.rehearsal.shrinking import small_config, small_recipe
 from tests.support import runs
+from tests.support.bundled import GPU_RECIPES, stand_ins
 from tests.support.models import MODELS
-from tests.support.shapes import PUBLISHED, SHARED, write_shape
+from tests.support.shapes import write_shape
 
 QUICK = "grpo-small-hybrid-cpu"
 UNTESTED = {"model_type": "novel", "num_hidden_layers": 2}
-# A row in the layout of each hub data set.
-ROWS = {
-    "nvidia": lambda text, answer: {"problem": text, "generated_solution": "So.", "expected_answer": answer},
-    "openai": lambda text, answer: {"question": text, "answer": f"So.\n#### {answer}"},
-    "BytedTsinghua-SIA": lambda text, answer: {
-        "data_source": "math_dapo",
-        "prompt": [{"role": "user", "content": text}],
-        "reward_model": {"style": "rule", "ground_truth": answer},
-    },
-}
-
-
-def stand_ins(name, folder):
-    """Overrides that swap in the shape, SmolLM2's tokenizer and local files, for what needs a download."""
-    recipe, overrides = load_recipe(name), []
-    if recipe.model.name in SHARED | PUBLISHED:
-        model = write_shape(folder / "model", recipe.model.name)
-        for file in hub.side_files(load_recipe("quickstart").model.name):
-            if "token" in file.name:
-                shutil.copyfile(file, model / file.name)
-        overrides.append(f"model.name={model}")
-    for split in ("train", "validation"):
-        if row := ROWS.get(str(getattr(recipe.data, split)).partition("/")[0]):
-            rows = [row(f"What is {number} + 1?", str(number + 1)) for number in range(12)]
-            pq.write_table(pa.Table.from_pylist(rows), folder / f"{split}.parquet")
-            overrides.append(f"data.{split}={folder / split}.parquet")
-    return overrides
 
 
 @pytest.mark.parametrize(
@@ -73,7 +46,7 @@ def test_a_planted_mistake_is_caught_before_any_worker_starts(tmp_path, mistake,
     assert cause in result.stderr and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("name", [name for name in bundled_recipes() if load_recipe(name).cluster.device == "cuda"])
+@pytest.mark.parametrize("name", GPU_RECIPES)
 def test_a_shrunken_recipe_keeps_each_kind_of_parallelism(tmp_path, name):
     model = write_shape(tmp_path / "model", load_recipe(name).model.name)
     recipe = load_recipe(name, [f"model.name={model}"])
@@ -94,3 +67,27 @@ def test_a_shrunken_model_of_each_family_runs(small_model, tmp_path, family):
     batch = oracle.random_batch()
     found = on_ranks(recipe_for(tmp_path, "tensor=2"), lambda rank: rank.logprobs(batch))
     assert found == pytest.approx(oracle.scores(oracle.load(tmp_path), batch).logprobs.detach(), abs=1e-4)
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("name", GPU_RECIPES)
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_a_rehearsal_on_real_gpus_takes_no_more_than_there_are(tmp_path, monkeypatch, name, gpus, dedicated):
+    monkeypatch.setattr(Machine, "devices", lambda self: gpus)
+    model, nodes = write_shape(tmp_path / "model", load_recipe(name).model.name), load_recipe(name)
+    changes = [f"cluster.nodes={2 * nodes.cluster.nodes}", f"generation.dedicated_devices={nodes.devices}"]
+    recipe = load_recipe(name, [f"model.name={model}", *(changes if dedicated else [])])
+    (tmp_path / "policy").mkdir()
+    config = small_config(hub.read_config(str(model)), Machine("cuda"))
+    (tmp_path / "policy/config.json").write_text(json.dumps(config))
+    small, unchecked = small_recipe(recipe, tmp_path, Machine("cuda"))
+    assert resolve(small, here=False).generation.backend == "vllm" and small.devices <= gpus
+    for size in SIZES:
+        is_lost = getattr(recipe.parallel, size) > 1 and getattr(small.parallel, size) == 1
+        assert any(f"parallel.{size}," in note for note in unchecked) == is_lost
+
+
+def test_a_rehearsal_on_gpus_is_refused_where_there_is_none(tmp_path):
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+    result = runs.command("rehearse", QUICK, "--device", "cuda", status=2, cwd=tmp_path, env=hidden)
+    assert "this machine has none" in result.stderr

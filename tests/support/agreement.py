@@ -1,13 +1,14 @@
 """Holds a worker in some layout to `transformers` in float32."""
 
 import functools
+import traceback
 
 import pytest
 import torch
 
 from tests.support import oracle
 from tests.support.layouts import BFLOAT16_GRADIENTS, BFLOAT16_LOGPROBS, MOE
-from tests.support.workers import on_ranks
+from tests.support.workers import Rank, on_ranks
 
 # At a gain of 1, those two magnify rounding so much that `transformers` in bfloat16 is outside the tolerance too.
 BFLOAT16_MODELS = {
@@ -32,15 +33,34 @@ def expected(folder):
     return scores.logprobs.detach(), oracle.gradients(model, oracle.plain_loss(scores, batch).mean())
 
 
-def check(recipe, gpu="simulated", before=lambda rank: None):
+def check(recipe):
+    judge(recipe, on_ranks(recipe, measure))
+
+
+def measure(rank):
+    batch = oracle.random_batch()
+    return rank.weights(), rank.logprobs(batch), rank.gradients(batch), rank.worker.optimizer.step()["grad_norm"]
+
+
+def measure_each(recipes):
+    """In one process, since importing Megatron takes longer than a case. Each has been to the host and back."""
+    results = []
+    for recipe in recipes:
+        try:
+            rank = Rank(recipe)
+            rank.worker.offload("weights", "optimizer")
+            rank.worker.offload()
+            results.append(measure(rank))
+            rank.worker.close()
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            results.append(error)
+    return results
+
+
+def judge(recipe, measured):
     """Its export, its log-probs, and the gradient of each tensor."""
-    folder, batch = recipe.model.name, oracle.random_batch()
-
-    def measure(rank):
-        before(rank)
-        return rank.weights(), rank.logprobs(batch), rank.gradients(batch), rank.worker.optimizer.step()["grad_norm"]
-
-    weights, logprobs, gradients, norm = on_ranks(recipe, measure, gpu=gpu)
+    folder, (weights, logprobs, gradients, norm) = recipe.model.name, measured
     wanted_logprobs, wanted_gradients = expected(folder)
     wanted_norm = torch.cat([one.flatten() for one in wanted_gradients.values()]).norm().item()
     is_float32 = recipe.model.dtype == "float32"

@@ -79,11 +79,19 @@ QUICK_ON = {
 
 
 def applies(machine, family, layout):
-    if machine == "simulated, portable, float32":  # only the scans differ from the CPU's
-        return (family, layout) in TABLE and family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
-    if machine == "simulated, Transformer Engine, float32":  # it has no float32 attention for context parallelism
-        return (family, layout) in TABLE and "context" not in LAYOUTS[layout]
-    return (family, layout) in TABLE
+    """The CPU takes the whole table. A simulated GPU is slower, and leaves out what would run no other lines."""
+    device, layer_spec, dtype = MACHINES[machine]
+    if (family, layout) not in TABLE:
+        return False
+    if device == "cpu" or is_quick(machine, family, layout):
+        return True
+    if family in ("qwen2", "qwen3"):  # the others have their kinds of layer
+        return layout == "TP2"
+    if dtype == "bfloat16":
+        return layout not in ("prompts not shared", "PP3, uneven", "DP2", "DP2, no overlap", "ETP2", "TP2 CP2, padded")
+    if layer_spec == "portable":  # only the scans differ from the CPU's
+        return family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
+    return "context" not in LAYOUTS[layout]  # Transformer Engine has no float32 attention for that
 
 
 def is_quick(machine, family, layout):

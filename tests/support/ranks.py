@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import sys
 import tempfile
 import traceback
 from multiprocessing import forkserver
@@ -13,6 +14,7 @@ from unittest.mock import patch
 import cloudpickle
 import torch
 
+from nemo_rl_mg.compat.simulated_gpu import transformer_engine
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models import runtime
 
@@ -61,6 +63,8 @@ def run_ranks(size, function, *arguments, device="cpu", layer_spec="portable"):
 def _rank(rank, size, folder, job, device, layer_spec):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
+    if device == "simulated":  # multiprocessing has put the parent's sys.path in the place of the server's
+        sys.path.insert(0, str(transformer_engine.fetch()))
     try:
         kind = "cpu" if device == "cpu" else "cuda"
         groups.join_world(folder / "store", "tests", rank, size, kind)

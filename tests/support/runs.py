@@ -42,10 +42,12 @@ def write_recipe(folder, model, rows=16, **sections):
     return folder / "recipe.yaml"
 
 
-def command(*arguments, status=0, prefix=(), **options):
-    result = subprocess.run(
-        [*prefix, *COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=1500, **options
-    )
+def command(*arguments, status=0, prefix=(), simulated_gpus=0, program="nemo_rl_mg", **options):
+    """On simulated GPUs, the `program` may be a script."""
+    simulation = ["nemo_rl_mg.compat.simulated_gpu", str(simulated_gpus)] if simulated_gpus else []
+    program = [sys.executable, "-m", *simulation, str(program)]
+    options.setdefault("timeout", 1500)
+    result = subprocess.run([*prefix, *program, *map(str, arguments)], capture_output=True, text=True, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result
 

@@ -99,7 +99,10 @@ class Rank:
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.model.export_weights(read)}
 
 
-def on_ranks(recipe, function, role="policy", gpu="simulated"):
-    """What `function(rank)` gives on the first rank. `gpu` is what a recipe for a GPU runs on."""
-    machine = {"device": "cpu" if recipe.cluster.device == "cpu" else gpu, "layer_spec": recipe.model.layer_spec}
+def on_ranks(recipe, function, role="policy"):
+    """What `function(rank)` gives on the first rank. A recipe for GPUs gets simulated ones."""
+    machine = {
+        "device": "cpu" if recipe.cluster.device == "cpu" else "simulated",
+        "layer_spec": recipe.model.layer_spec,
+    }
     return run_ranks(recipe.trainer_ranks, lambda: function(Rank(recipe, role)), **machine)[0]

@@ -17,6 +17,10 @@ REASONS = {
         (BRIDGE + "models/muse_glimmer/modeling_muse_glimmer.py", "\nfrom transformer_engine"),
         (BRIDGE + "peft/utils.py", "HAVE_TE = all("),
     ],
+    "gpu_packages": [
+        (MEGATRON + "ssm/gated_delta_net/common.py", "from fla.modules.convolution import"),
+        ("transformers/models/qwen3_next/modeling_qwen3_next.py", 'fallback("chunk_gated_delta_rule", "fla")'),
+    ],
     "megatron_adam": [(MEGATRON + "optimizer/__init__.py", "USING_PYTORCH_OPTIMIZER = True")],
     "megatron_cpu": [
         (MEGATRON + "tensor_parallel/mappings.py", "device=torch.cuda.current_device()"),
@@ -26,11 +30,13 @@ REASONS = {
             'torch.device("cuda", torch.cuda.current_device())',
         ),
         (MEGATRON + "utils.py", "torch.norm(tensor)"),
+        ("torch/distributed/distributed_c10d.py", "group.all_gather_single_coalesced("),
         (MEGATRON + "distributed/fsdp/mcore_adapter_v1.py", 'device_type="cuda"'),
     ],
     "megatron_ddp": [(MEGATRON + "distributed/distributed_data_parallel.py", "register_forward_pre_hook")],
     "megatron_layers": [
         (MEGATRON + "ssm/mamba_mixer.py", "if not HAVE_MAMBA_SSM"),
+        (MEGATRON + "tensor_parallel/layers.py", "and not _grad_accum_fusion_available"),
         (MEGATRON + "ssm/mamba_context_parallel.py", "tex.thd_get_partitioned_indices"),
         (MEGATRON + "ssm/gated_delta_net/common.py", "not HAVE_FLA"),
         (MEGATRON + "transformer/multi_latent_attention.py", "not isinstance(t, QuantizedTensor)"),

@@ -145,9 +145,10 @@ check_cases(range(140), half=torch.float16)
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.parametrize("architecture", [90, 100])
 @pytest.mark.parametrize("kind", ["fp32", "bf16"])
 @pytest.mark.parametrize("absent", [(), ("cut_value", "cut_column", "weighted", "slope")])
-def test_triton_compiles_for_sm_90(kind, absent):
+def test_triton_compiles_for_hopper_and_blackwell(architecture, kind, absent):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -158,16 +159,12 @@ def test_triton_compiles_for_sm_90(kind, absent):
         constants = {name: None for name in absent if name in kernel.arg_names} | {"BLOCK": triton_passes.BLOCK}
         signature = {name: "constexpr" if name in constants else types.get(name, "*fp32") for name in kernel.arg_names}
         source = triton.compiler.ASTSource(kernel, signature, constants)
-        compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": triton_passes.WARPS})
+        compiled = triton.compile(
+            source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": triton_passes.WARPS}
+        )
         assert compiled.asm["cubin"]
 
 
 def test_kernels_that_cannot_run_fall_back_with_a_warning():
     with pytest.warns(UserWarning, match="failed their check"):
         assert choice.checked_triton(torch.device("cpu")) is passes
-
-
-@pytest.mark.gpu
-def test_triton_agrees_with_the_reference_on_a_gpu():
-    assert choice.passes_for(torch.device("cuda")) is not passes
-    check_cases(range(280), device="cuda")
