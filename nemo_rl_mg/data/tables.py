@@ -2,13 +2,12 @@
 
 import bisect
 import glob
-import itertools
 import os
 import pickle
 import re
 import tempfile
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,9 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nemo_rl_mg.data.text_files import KINDS, LARGEST_ROW, OPENERS, Row, kind_of, read_rows
-from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.errors import InputError, nearest
 
 HUB_NAME = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?(?:@(.+))?")
+SPLIT_TERM = re.compile(r"(\w+(?:\.\w+)*)([\[(].*)?")  # a split's name, and any slice of it
 BLOCK_ROWS = 256
 
 
@@ -124,24 +124,78 @@ class ParquetTable:
 
 class HubTable:
     def __init__(self, name: str, key: str) -> None:
-        import datasets
-
         self.name = name
         repository, config, split = HUB_NAME.fullmatch(name).groups()  # type: ignore[union-attr]
         if split is None and key != "data.train":
             raise InputError(f"{key}: name the split too, as in {name}@test.")
+        terms = [term.strip() for term in (split or "train").split("+")]
         try:
-            self._dataset = datasets.load_dataset(repository, config, split=split or "train")
+            self._parts = [_load_split(repository, config, term) for term in terms]
+        except InputError as error:
+            raise InputError(f"{key}: {name}: {error}") from None
         except Exception as error:
             reason = " ".join(str(error).split())
             raise InputError(f"{key}: {name} is not a file, and the hub did not give it: {reason}") from error
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return sum(len(part) for part in self._parts)
 
     def rows(self, start: int, stop: int) -> Iterator[Row]:
-        blocks = (self._dataset.data.slice(at, min(BLOCK_ROWS, stop - at)) for at in range(start, stop, BLOCK_ROWS))
-        return itertools.chain.from_iterable(block.to_pylist() for block in blocks)
+        for part in self._parts:
+            end = min(stop, len(part))
+            for at in range(max(start, 0), end, BLOCK_ROWS):
+                yield from part.slice(at, min(BLOCK_ROWS, end - at)).to_pylist()
+            # The next part numbers its rows from 0 again.
+            start, stop = start - len(part), stop - len(part)
 
     def place(self, index: int) -> str:
         return f"{self.name}, row {index + 1}"
+
+
+def _load_split(repository: str, config: str | None, term: str) -> Any:
+    """The Arrow table of one split or slice, such as train[:100]. No other split is downloaded or prepared.
+
+    `datasets` takes a cache of a data set to be whole, so each split gets a cache folder of its own. It finds that
+    again offline, which it would not if we chose the split's files with `data_files`.
+    """
+    import datasets
+
+    if term == "all":  # its word for the sum of every split
+        return datasets.load_dataset(repository, config, split=term).data
+    if not (match := SPLIT_TERM.fullmatch(term)):
+        raise InputError(f"{term!r} is neither a split nor a slice, such as train or train[:100].")
+    split = match[1]
+    cache = Path(datasets.config.HF_DATASETS_CACHE, "nemo-rl-mg-splits", split)
+    try:
+        builder = datasets.load_dataset_builder(repository, config, cache_dir=str(cache))
+    except Exception:
+        # Offline, the usual cache may still have the whole data set.
+        builder = datasets.load_dataset_builder(repository, config)
+        if not Path(builder.cache_dir, datasets.config.DATASET_INFO_FILENAME).exists():
+            raise
+    else:
+        if builder.config.data_files:  # a builder that reads an offline cache has none
+            _keep_only(builder, split)
+        builder.download_and_prepare()
+    _check_split(split, builder.info.splits)
+    table = builder.as_dataset(split).data
+    # Sliced here, since `as_dataset` refuses an empty slice, which a sum may have.
+    (rows,) = datasets.ReadInstruction.from_spec(term).to_absolute({split: len(table)})
+    return table.slice(rows.from_, max(rows.to - rows.from_, 0))
+
+
+def _keep_only(builder: Any, split: str) -> None:
+    _check_split(split, builder.config.data_files)
+    for other in set(builder.config.data_files) - {split}:
+        del builder.config.data_files[other]
+    # What is prepared is checked against the splits on the data set's card, and the free disk against their total size.
+    for other in set(builder.info.splits or ()) - {split}:
+        del builder.info.splits[other]
+    builder.info.splits = builder.info.splits or None
+    builder.info.size_in_bytes = None
+
+
+def _check_split(split: str, splits: Iterable[object]) -> None:
+    names = [str(name) for name in splits]
+    if split not in names:
+        raise InputError(f"there is no split {split}. Its splits are {', '.join(names)}.{nearest(split, names)}")

@@ -7,6 +7,7 @@ import logging
 import lzma
 import shutil
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -163,6 +164,92 @@ def test_a_name_that_is_no_file_goes_to_the_datasets_library(tmp_path, monkeypat
     assert read("owner/sums@test[1:]") == PAIRS[1:]
     with pytest.raises(InputError, match=r"there is no file data/absent.jsonl"):
         read("data/absent.jsonl")
+
+
+CARD = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: data/a.parquet}
+  - {split: train_1M, path: data/b.parquet}
+  - {split: test, path: data/c.parquet}
+dataset_info:
+  config_name: main
+  features: [{name: prompt, dtype: string}, {name: answer, dtype: string}]
+  splits:
+  - {name: train, num_examples: 3, num_bytes: 1000000000000000000}
+  - {name: train_1M, num_examples: 3, num_bytes: 100}
+  - {name: test, num_examples: 2, num_bytes: 100}
+  download_size: 100
+  dataset_size: 1000000000000000200
+  size_in_bytes: 1000000000000000300
+---
+"""
+
+
+@pytest.fixture
+def hub_folder(tmp_path, monkeypatch):
+    """The data set owner/sums, whose train split is damaged and would fit on no disk."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    folder = tmp_path / "owner/sums"
+    (folder / "data").mkdir(parents=True)
+    (folder / "README.md").write_text(CARD)
+    (folder / "data/a.parquet").write_bytes(b"damaged")
+    (folder / "data/b.parquet").write_bytes(as_parquet(ROWS))
+    (folder / "data/c.parquet").write_bytes(as_parquet(ROWS[:2]))
+    return folder
+
+
+def leave_only_the_cache(folder):
+    """As if it had come from the hub, whose data sets are cached under their owner's name too."""
+    shutil.rmtree(folder)
+    for cached in list(folder.parents[1].glob("cache/**/sums")):
+        cached.rename(cached.with_name("owner___sums"))
+
+
+SPLITS = {
+    "owner/sums@train_1M": PAIRS,
+    "owner/sums:main@test": PAIRS[:2],
+    "owner/sums@train_1M[:1]": PAIRS[:1],
+    "owner/sums@test[50%:]": PAIRS[1:2],
+    "owner/sums@test+train_1M": PAIRS[:2] + PAIRS,
+    "owner/sums@train_1M[-1:] + test[:0] + train_1M[:2]": PAIRS[-1:] + PAIRS[:2],
+}
+
+
+def test_only_the_splits_that_are_named_are_prepared_and_they_are_found_offline(hub_folder):
+    assert {name: read(name) for name in SPLITS} == SPLITS
+    leave_only_the_cache(hub_folder)
+    assert {name: read(name) for name in SPLITS} == SPLITS
+    with pytest.raises(InputError, match="the hub did not give it"):
+        read("owner/sums@train")
+
+
+def test_a_split_with_fewer_rows_than_its_card_says_is_refused(hub_folder):
+    (hub_folder / "data/c.parquet").write_bytes(as_parquet(ROWS[:1]))
+    with pytest.raises(InputError, match=r"num_examples=2.*num_examples=1"):
+        read("owner/sums@test")
+
+
+def test_a_wrong_split_is_refused_with_the_list_of_splits(hub_folder):
+    with pytest.raises(InputError, match=r"no split tests. Its splits are train, train_1M, test. Did you mean test\?"):
+        read("owner/sums@train_1M+tests[:1]")
+    with pytest.raises(InputError, match="neither a split nor a slice"):
+        read("owner/sums@../test")
+
+
+def test_a_data_set_that_was_cached_whole_is_found_offline(hub_folder):
+    (hub_folder / "README.md").write_text(CARD[: CARD.index("dataset_info")] + "---\n")
+    (hub_folder / "data/a.parquet").write_bytes(as_parquet(ROWS[:1]))
+    datasets.load_dataset("owner/sums")
+    leave_only_the_cache(hub_folder)
+    assert read("owner/sums") == PAIRS[:1]
+    assert read("owner/sums@test[1:]+train") == PAIRS[1:2] + PAIRS[:1]
+    assert read("owner/sums@all") == PAIRS[:1] + PAIRS + PAIRS[:2]
+    with pytest.raises(InputError, match="Its splits are train, train_1M, test"):
+        read("owner/sums@validation")
 
 
 @pytest.fixture
