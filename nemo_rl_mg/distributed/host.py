@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -18,6 +19,9 @@ from ray.experimental import internal_kv
 from nemo_rl_mg.compat.ray_loopback import REAL_HOME
 from nemo_rl_mg.processes import die_with_parent, reuse_freed_memory
 
+# A unix socket's path has at most 107 bytes. vLLM adds 37 to TMPDIR, torch 34 and multiprocessing 32.
+LONGEST_TMPDIR_BYTES = 107 - 37
+
 
 def read_pulse(actor: Any) -> bytes | None:
     """It changes every second, for as long as the actor's process runs."""
@@ -30,12 +34,22 @@ def _beat(actor_id: str) -> None:
         time.sleep(1)
 
 
+def _shorten_tmpdir() -> None:
+    """Name a long TMPDIR by a link in Ray's folder, which is short. The files stay on the disk that the site chose."""
+    folder = tempfile.gettempdir()
+    if len(os.fsencode(folder)) > LONGEST_TMPDIR_BYTES:
+        link = Path(tempfile.mkdtemp(dir=ray.get_runtime_context().get_temp_dir()), "tmp")
+        link.symlink_to(folder)
+        os.environ["TMPDIR"] = tempfile.tempdir = str(link)
+
+
 class Host:
     def __init__(self, environment: dict[str, str], log: Path, key: bytes, threads: int) -> None:
         """Runs before anything imports torch, which reads some of the environment only once."""
         die_with_parent()
         reuse_freed_memory()
         os.environ.update(environment, OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+        _shorten_tmpdir()
         if home := os.environ.get(REAL_HOME):
             os.environ["HOME"] = home
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: a new large tensor takes far fewer page faults
