@@ -17,6 +17,7 @@ from nemo_rl_mg.errors import RunError
 
 # Transformer Engine does not load against the one that torch pins. pyproject.toml has the same override.
 CUBLAS = "nvidia-cublas==13.5.1.27"
+BUILD_TOOLS = ("setuptools", "wheel", "ninja", "pip")
 BYTES_PER_JOB = 6 << 30  # of a compiler, at its peak
 
 
@@ -53,7 +54,7 @@ def build(part: Part) -> None:
     # They compile against the installed torch, so their builds can't be isolated.
     install = [*_uv("install"), "--compile-bytecode", "--no-build-isolation", f"--overrides={overrides}"]
     steps = {
-        "Installing its build tools": [*install, "setuptools", "wheel", "ninja", "pip"],
+        "Installing its build tools": [*install, *BUILD_TOOLS],
         "Building it": [*install, f"torch=={version('torch')}", *_requirements(part)],
         "Importing it": [sys.executable, "-c", part.check],
     }

@@ -57,9 +57,9 @@ class Sharing:
                 elif isinstance(core := getattr(module, "core_attention", None), nn.Module):
                     module.register_forward_pre_hook(self._note, with_kwargs=True)
                     core.register_forward_pre_hook(self._copy_keys, with_kwargs=True)
-                    if hasattr(core, "unfused_attention"):
+                    if unfused := getattr(core, "unfused_attention", None):
                         # Transformer Engine's fallback takes keys to be as many as queries, unless it is told this.
-                        core.unfused_attention.attention_type = "cross"
+                        unfused.attention_type = "cross"
                 elif hasattr(module, "in_proj"):
                     self._hook_recurrent(module)
 

@@ -36,7 +36,7 @@ class _StandaloneGroup:
     Options = dist.ProcessGroupNCCL.Options
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self._gloo = dist.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
 
     def broadcast(self, tensors: list[Tensor]) -> Any:
         require_gpu("NCCL", tensors)

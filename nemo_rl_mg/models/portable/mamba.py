@@ -3,6 +3,7 @@
 Neither carries anything from one packed sequence into the next.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -82,6 +83,7 @@ class ConvolutionAndScan(nn.Module):
         self, projected: Tensor, *parameters: Tensor, D: Tensor, ngroups: int, seq_idx: Any, packed_seq_params: Any
     ) -> Tensor:
         """[B, T, gate | x | b | c | dt] -> [B, T, heads × head size]. Keeps only its input, as mamba-ssm does."""
+        compute: Callable[..., Tensor]
         if projected.is_cpu:
             compute = partial(self._in_pytorch, ngroups=ngroups, seq_idx=seq_idx)
         else:
