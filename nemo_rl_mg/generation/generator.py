@@ -92,8 +92,8 @@ class Generator:
             for replica in self.replicas:
                 self._loop.call_soon_threadsafe(replica.turn.release)
 
-    def replace_dead(self, may_restart: bool, asleep: bool) -> int:
-        """While paused. Returns how many replicas were started again."""
+    def replace_dead(self, may_restart: bool, asleep: bool, making_room: Callable[[], Any]) -> int:
+        """While paused. Returns how many replicas were started again, each inside the context `making_room()`."""
         for replica in self.replicas:
             replica.call("ping")
         dead = [replica for replica in self.replicas if replica.failure]
@@ -103,9 +103,10 @@ class Generator:
             log.warning("%s Starting it again.", str(replica.failure).splitlines()[0])
             replica.workers.kill()
             self.version, self._is_connected = None, False
-            wait(replica.start())
-            if asleep:
-                replica.workers.call("sleep")
+            with making_room():  # vLLM refuses to start unless its whole share of the device is free
+                wait(replica.start())
+                if asleep:
+                    replica.workers.call("sleep")
         return len(dead)
 
     def load_from(self, trainers: WorkerGroup, version: int) -> None:

@@ -135,14 +135,14 @@ class Policy:
 
     def export(self, folder: Folder, *, replace: bool = False) -> None:
         """The weights as a Hugging Face folder, with the tokenizer."""
-        with files.new_folder(Path(folder).absolute(), replace) as draft:
+        with files.new_folder(Path(folder).absolute(), replace) as draft, self.on_device("weights"):
             self.workers.call("export", draft)
 
     def export_adapter(self, folder: Folder, *, replace: bool = False) -> None:
         """The LoRA adapters alone, as a folder that PEFT loads."""
         if not self.recipe.model.lora:
             raise InputError("There is no adapter without model.lora.")
-        with files.new_folder(Path(folder).absolute(), replace) as draft:
+        with files.new_folder(Path(folder).absolute(), replace) as draft, self.on_device("weights"):
             self.workers.call("export_adapter", draft)
 
     @contextmanager

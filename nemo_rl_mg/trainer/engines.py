@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from nemo_rl_mg.generation.generator import Generator
@@ -42,7 +43,8 @@ class Engines:
         with ExitStack() as exits:
             exits.enter_context(policy.offloaded("optimizer"))
             with generator.paused(), self._stopwatch("weight_sync"):
-                self.restarts += generator.replace_dead(self._may_restart(), asleep=self._shares)
+                making_room = partial(policy.offloaded, "weights")
+                self.restarts += generator.replace_dead(self._may_restart(), self._shares, making_room)
                 if self._shares:
                     generator.workers.call("wake", "weights")
                 if generator.version != version:

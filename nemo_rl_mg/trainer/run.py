@@ -129,10 +129,10 @@ class Run:
                     generator.sleep()
         started, models = time.monotonic(), dict[str, Policy]()
         for role, own in inputs.roles.items():
-            with (
-                stage(f"Starting the {role} ({own.trainer_ranks} × {own.cluster.device}, {own.model.dtype})"),
-                blaming(role),
-            ):
+            setting = f"{own.trainer_ranks} × {own.cluster.device}, {own.model.dtype}"
+            if own.cluster.device == "cuda":
+                setting += f", {own.model.layer_spec} layers"
+            with stage(f"Starting the {role} ({setting})"), blaming(role):
                 models[role] = exits.enter_context(Policy(own, cluster=cluster, role=role))
         self.models = Models(**models)
         self._peak_flops = self.models.policy.workers.call("peak_flops")[0]
