@@ -46,6 +46,9 @@ PARTS = (
 
 def build(part: Part) -> None:
     """A part that fails is taken out again, since a package that can't load would end `import megatron.core`."""
+    check = [sys.executable, "-c", part.check]
+    if subprocess.run(check, capture_output=True, check=False).returncode == 0:
+        return
     log = cache_directory() / f"{part.packages[0]}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     print(f"Building {part.name}. Its log is {log}", flush=True)
@@ -53,10 +56,11 @@ def build(part: Part) -> None:
     overrides.write_text(f"{CUBLAS}\n")
     # They compile against the installed torch, so their builds can't be isolated.
     install = [*_uv("install"), "--compile-bytecode", "--no-build-isolation", f"--overrides={overrides}"]
+    anew = [f"--reinstall-package={package}" for package in part.packages]  # any that is there is broken
     steps = {
         "Installing its build tools": [*install, *BUILD_TOOLS],
-        "Building it": [*install, f"torch=={version('torch')}", *_requirements(part)],
-        "Importing it": [sys.executable, "-c", part.check],
+        "Building it": [*install, *anew, f"torch=={version('torch')}", *_requirements(part)],
+        "Importing it": check,
     }
     with log.open("w") as file:
         for step, command in steps.items():

@@ -24,6 +24,8 @@ def recipe_of(role: Role, recipe: Recipe) -> Recipe:
     values: dict[str, Any] = recipe.model_dump(exclude={"critic", "teacher"})
     if role == "teacher":
         values |= {"model": recipe.model.model_dump(include={"dtype", "layer_spec"}), "parallel": {}, "optimizer": {}}
+    if recipe.model.layer_spec == "transformer_engine":  # which the role's own dtype and layout may rule out
+        values["model"]["layer_spec"] = "auto"
     values = merged(values, getattr(recipe, role).model_dump())
     values["generation"] = {key: values["generation"][key] for key in KEPT_OF_GENERATION}
     values["generation"] |= {"replay_routes": False}

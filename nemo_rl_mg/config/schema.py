@@ -28,7 +28,7 @@ class Model(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPU and float32 on CPU. Gradients and optimizer state are always float32."""
     layer_spec: Literal["auto", "transformer_engine", "portable"] = "auto"
-    """Whose layers the trainer runs. `auto` is Transformer Engine's on GPU, where it is installed and can run."""
+    """Whose layers the trainer runs. `auto` is Transformer Engine's on GPU, where that is installed."""
     float32_head: bool = False
     """Compute the logits in float32, in the trainer and the generator alike."""
     recompute_activations: bool = False

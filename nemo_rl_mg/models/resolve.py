@@ -135,6 +135,8 @@ def _check_lora(recipe: Recipe, groups_experts: bool) -> None:
         raise InputError(f"parallel.tensor must divide model.lora.rank, {lora.rank}.")
     if recipe.parallel.fully_sharded:
         raise InputError("model.lora can't be used with parallel.fully_sharded.")
+    if recipe.model.megatron.get("gradient_accumulation_fusion"):
+        raise InputError("model.lora can't be used with model.megatron.gradient_accumulation_fusion.")
     for obstacle, holds in {
         "parallel.expert_tensor": recipe.parallel.expert_tensor > 1,
         "model.megatron.moe_grouped_gemm": recipe.model.megatron.get("moe_grouped_gemm"),

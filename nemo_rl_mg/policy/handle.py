@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,7 +41,9 @@ class Policy:
         """A run gives each of its models the `cluster` that they share, and a resolved recipe."""
         self.recipe = recipe if cluster and isinstance(recipe, Recipe) else resolve(load_recipe(recipe, overrides))
         self.shape = shape_of(self.recipe)
-        self._offloaded: tuple[str, ...] = ()
+        self._on_host: set[str] = set()
+        # A critic or a teacher is on the device only while it works.
+        self._wanted_on_host = set(PARTS) if role != "policy" and self.recipe.generation.offload else set()
         with ExitStack() as exits:
             if cluster is None:
                 hub.fetch(self.recipe.model.name)
@@ -51,8 +53,7 @@ class Policy:
             wait(self.workers.submit("start", launch.start_worker, ranks))
             exits.callback(self.workers.kill)
             self._shards: list[tuple[int, bool]] = self.workers.call("shard")
-            if role != "policy" and self.recipe.generation.offload:
-                self._hold_on_host(PARTS)  # a critic or a teacher is on the device only while it works
+            self._move()
             self._exits = exits.pop_all()
 
     def __enter__(self) -> Self:
@@ -151,20 +152,12 @@ class Policy:
         if not self.recipe.generation.offload or self.recipe.generation.dedicated_devices:
             yield
             return
-        before = self._offloaded
-        try:
-            self._hold_on_host((*before, *parts))
+        with self._holding_on_host({*self._wanted_on_host, *parts}):
             yield
-        finally:
-            self._hold_on_host(before)
 
-    @contextmanager
-    def on_device(self, *parts: str) -> Iterator[None]:
+    def on_device(self, *parts: str) -> AbstractContextManager[None]:
         """Hold these on the device meanwhile, or both. Around several calls, it saves the trips between them."""
-        before = self._offloaded
-        self._hold_on_host(tuple(part for part in before if part not in (parts or PARTS)))
-        yield
-        self._hold_on_host(before)
+        return self._holding_on_host(self._wanted_on_host - set(parts or PARTS))
 
     @contextmanager
     def profiled(self, folder: Folder) -> Iterator[None]:
@@ -173,10 +166,20 @@ class Policy:
         yield
         self.workers.call("finish_profile", Path(folder).absolute())
 
-    def _hold_on_host(self, parts: tuple[str, ...]) -> None:
-        if set(parts) != set(self._offloaded):
-            self._offloaded = parts
-            self.workers.call("offload", *parts)
+    @contextmanager
+    def _holding_on_host(self, parts: set[str]) -> Iterator[None]:
+        before, self._wanted_on_host = self._wanted_on_host, parts
+        try:
+            self._move()
+            yield
+        finally:
+            self._wanted_on_host = before
+        self._move()  # not after an error, when the workers may be dead or stuck. The next call moves them.
+
+    def _move(self) -> None:
+        if self._on_host != self._wanted_on_host:
+            self.workers.call("offload", *self._wanted_on_host)
+            self._on_host = self._wanted_on_host
 
     def _apply(self, batch: Batch, loss: Loss, scoring: dict[str, bool], steps: bool) -> dict[str, float]:
         tokens = batch.response_tokens

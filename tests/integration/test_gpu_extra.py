@@ -43,9 +43,14 @@ def write_wheel(folder, name, release, source):
         wheel.writestr(f"{stem}.dist-info/RECORD", "".join(f"{file},,\n" for file in files))
 
 
-def test_a_part_that_works_stays(build, tmp_path):
+def test_a_broken_part_is_mended_and_one_that_works_stays(build, tmp_path):
     write_wheel(tmp_path, "mamba_ssm", "2.3.1", "")
     build()
+    next(tmp_path.glob("venv/lib/*/site-packages/mamba_ssm.py")).unlink()
+    build()  # mends it
+    for wheel in tmp_path.glob("*.whl"):
+        wheel.unlink()
+    build()  # has no index, and needs none
     assert python("import mamba_ssm").returncode == 0
 
 

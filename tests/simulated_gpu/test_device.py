@@ -71,6 +71,7 @@ def test_a_result_is_where_cuda_would_put_it(source, device):
         "gpu.untyped_storage().resize_(0); gpu + 1",
         "torch.distributed.all_reduce(host)",
         "torch.distributed.all_reduce(host.to('cuda:1'))",
+        "from nemo_rl_mg.kernels.triton_passes import moments; moments(gpu[None], host[:1], 1, None, False)",
         "gpu.requires_grad_().register_hook(lambda gradient: gradient * host); gpu.sum().backward()",
     ],
 )

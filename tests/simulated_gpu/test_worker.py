@@ -68,6 +68,28 @@ def test_replayed_routes_reach_the_grouped_experts_even_if_one_is_idle(small_mod
     assert not gradients["model.layers.0.mlp.experts.1.up_proj.weight"].any()
 
 
+def test_a_rank_whose_experts_get_no_tokens_has_its_gradients_in_its_peers_order(small_model):
+    """DDP reduces a bucket as soon as it is full, so another order would sum different experts' gradients."""
+    plain = oracle.random_batch()
+    routes = torch.tensor([0, 1]).expand(len(plain.tokens), 4, 2).short()  # both are the first rank's
+    batch = Batch(plain.tokens, plain.is_response, plain.lengths, plain.groups, {}, plain.per_sequence, routes)
+
+    def work(rank):
+        order, orders = [], [None, None]
+        for name, parameter in rank.worker.model.chunks[0].named_parameters():
+            if ".experts." in name:
+                parameter.register_hook(lambda _, name=name: order.append(name))
+        gradients = rank.gradients(batch)
+        torch.distributed.all_gather_object(orders, order)
+        return orders, gradients
+
+    recipe = gpu_recipe_for(small_model("qwen3_moe"), "portable", "data=2 expert=2", "generation.replay_routes=true")
+    (busy, idle), gradients = on_ranks(recipe, work)
+    assert busy and busy == idle
+    learns = [gradients[f"model.layers.0.mlp.experts.{expert}.up_proj.weight"].any() for expert in range(4)]
+    assert learns == [True, True, False, False]
+
+
 def operators_of_an_update(rank):
     from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -104,7 +104,7 @@ def interpret():
 
     # That kernel converts its loop's counter, which in the interpreter would be a plain int.
     chunk_delta_h.range = lambda *bounds: map(_implicit_cvt, range(*bounds))
-    mamba.MOST_ELEMENTS = 1  # so that its groups go one at a time, as a very long sequence's do
+    mamba.MOST_ELEMENTS = 4000  # so that it goes in parts, as a very long sequence does
     inputs = mamba_inputs(4, 16, 16, 2, torch.float32)
     expected = with_gradients(mamba_by_its_definition, inputs)
     assert_close(with_gradients(our_mamba(16, 16, 2), inputs), expected)

@@ -65,6 +65,7 @@ def _in_this_process() -> Iterator[None]:
     with (
         patch.object(sys, "meta_path", [*hooks, *sys.meta_path]),
         transformer_engine.installed(),
+        triton.checking_launches(),
         device.present(int(os.environ[COUNT])),
     ):
         yield

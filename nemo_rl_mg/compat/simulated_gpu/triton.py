@@ -2,22 +2,24 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from triton.runtime.interpreter import GridExecutor
 
 from nemo_rl_mg.compat.simulated_gpu import device
 from nemo_rl_mg.compat.simulated_gpu.imports import around_import
 from nemo_rl_mg.compat.simulated_gpu.memory import require_gpu
 
-INTERPRETER = "triton.runtime.interpreter"
 SWIGLU = "megatron.core.fusions.fused_bias_swiglu"
 
 
 def hooks() -> list[Any]:
-    return [around_import(INTERPRETER, _checking_launches), around_import(SWIGLU, _in_pytorch)]
+    return [around_import(SWIGLU, _in_pytorch)]
 
 
 @contextmanager
@@ -27,22 +29,19 @@ def _in_pytorch() -> Iterator[None]:
     vars(sys.modules[SWIGLU])["HAVE_TRITON"] = False
 
 
-@contextmanager
-def _checking_launches() -> Iterator[None]:
+def checking_launches() -> AbstractContextManager[object]:
     """The interpreter would take a tensor from anywhere."""
-    yield
-    executor = sys.modules[INTERPRETER].GridExecutor
-    interpret = executor.__call__
+    interpret = GridExecutor.__call__
 
     def launch(self: Any, *arguments: Any, **options: Any) -> None:
         require_gpu(f"the Triton kernel {self.fn.__name__}", [*arguments, *options.values()])
         with device.absent():
-            if stand_in := STAND_INS.get(f"{self.fn.__module__}.{self.fn.__name__}"):
+            if stand_in := STAND_INS.get((Path(self.fn.__code__.co_filename).name, self.fn.__name__)):
                 stand_in(*arguments)
             else:
                 interpret(self, *arguments, **options)
 
-    executor.__call__ = launch
+    return patch.object(GridExecutor, "__call__", launch)
 
 
 def _levels(
@@ -74,6 +73,6 @@ def _gradient(*arguments: Any) -> None:
 
 # Our own log-prob kernels. Their tests run the real ones in the interpreter.
 STAND_INS = {
-    "nemo_rl_mg.kernels.triton_passes.moments_kernel": _moments,
-    "nemo_rl_mg.kernels.triton_passes.gradient_kernel": _gradient,
+    ("triton_passes.py", "moments_kernel"): _moments,
+    ("triton_passes.py", "gradient_kernel"): _gradient,
 }

@@ -23,6 +23,12 @@ class GroupedExperts(SequentialMLP):
         """hidden [T, H], sorted by expert; tokens_per_expert [experts], on the host; probabilities [T] -> [T, H]"""
         if not self._can_group(hidden):
             return super().forward(hidden, tokens_per_expert, probabilities)
+        tokens = len(hidden)
+        if not tokens:
+            # The kernel needs a row. The other path would give the gradients in another order than this rank's peers
+            # get them, and DDP reduces each bucket as soon as it is full.
+            hidden, probabilities = F.pad(hidden, (0, 0, 0, 1)), F.pad(probabilities, (0, 1))
+            tokens_per_expert = F.pad(tokens_per_expert[1:], (0, 1), value=1)
         ends = tokens_per_expert.cumsum(0).int().to(hidden.device, non_blocking=True)
         counts = tokens_per_expert.tolist()
 
@@ -37,11 +43,11 @@ class GroupedExperts(SequentialMLP):
             activated = weighted_bias_swiglu_impl(wide, None, probabilities[:, None])
         else:
             activated = weighted_squared_relu_impl(wide, probabilities[:, None])
-        return project(activated, "linear_fc2"), None
+        return project(activated, "linear_fc2")[:tokens], None
 
     def _can_group(self, hidden: Tensor) -> bool:
         config, first = self.config, self.local_experts[0]
-        if hidden.is_cpu or hidden.dtype != torch.bfloat16 or not len(hidden) or len(self.local_experts) == 1:
+        if hidden.is_cpu or hidden.dtype != torch.bfloat16 or len(self.local_experts) == 1:
             return False
         has_adapters = (type(first.linear_fc1), type(first.linear_fc2)) != (ColumnParallelLinear, RowParallelLinear)
         if has_adapters or config.add_bias_linear or config.moe_apply_probs_on_input:

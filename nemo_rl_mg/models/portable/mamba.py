@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 CHUNK = 64
-MOST_ELEMENTS = 1 << 30  # of a tensor in the Triton kernels
+# The Triton kernels index in 32 bits, so a long sequence's channels and groups go a few at a time.
+MOST_ELEMENTS = 1 << 30
 
 
 def causal_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sequences: Tensor | None) -> Tensor:
@@ -56,12 +57,25 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
     return torch.cat(outputs, 1)
 
 
+def convolution_in_triton(x: Tensor, weight: Tensor, bias: Tensor, bounds: Tensor | None) -> Tensor:
+    """`causal_convolution`, for the sequences between these bounds."""
+    from fla.modules.convolution import causal_conv1d
+
+    tokens = x.shape[:2].numel()
+    if tokens * x.stride(1) <= MOST_ELEMENTS:
+        return causal_conv1d(x, weight, bias, activation="silu", cu_seqlens=bounds)[0]
+    step = max(1, MOST_ELEMENTS // tokens)
+    parts = zip(x.split(step, 2), weight.split(step), bias.split(step), strict=True)
+    outputs = [causal_conv1d(xs.contiguous(), *rest, activation="silu", cu_seqlens=bounds)[0] for xs, *rest in parts]
+    return torch.cat(outputs, 2)
+
+
 def scan_in_triton(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, bounds: Tensor | None) -> Tensor:
     """`scan`, for the sequences between these bounds. It is linear attention with a decay: c asks, and b is the key."""
     from fla.ops.simple_gla import chunk_simple_gla
 
     heads = x.shape[3]
-    # The kernels index in 32 bits, so a long sequence's groups go a few at a time.
+    # A group's largest tensor is its keys, or with wide heads the state at the start of each chunk.
     group_elements = x.shape[:2].numel() * heads * b.shape[3] * max(1, x.shape[4] // 32)
     step = max(1, MOST_ELEMENTS // group_elements)
     outputs = []
@@ -122,11 +136,8 @@ class ConvolutionAndScan(nn.Module):
         ngroups: int,
         bounds: Tensor | None,
     ) -> Tensor:
-        from fla.modules.convolution import causal_conv1d
-
         gate, xbc, dt = self._split_projection(projected, len(A), ngroups)
-        xbc, _ = causal_conv1d(xbc, conv_weight, conv_bias, activation="silu", cu_seqlens=bounds)
-        x, b, c = self._split_groups(xbc, ngroups)
+        x, b, c = self._split_groups(convolution_in_triton(xbc, conv_weight, conv_bias, bounds), ngroups)
         scaled, log_decay = _discretise(x, dt, dt_bias, A)
         return _skip_and_gate(scan_in_triton(scaled, log_decay, b, c, bounds), x, D, gate)
 
