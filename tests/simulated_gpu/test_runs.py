@@ -13,7 +13,8 @@ WITHOUT_VLLM = "generation.backend=transformers"  # where it would only take tim
 
 
 def train(recipe, folder, *overrides):
-    overrides = ["cluster.device=cuda", f"output.dir={folder}", *overrides]
+    # Small buckets, since a simulated handle copies its whole bucket into shared memory.
+    overrides = ["cluster.device=cuda", "generation.bucket_mib=4", f"output.dir={folder}", *overrides]
     gpus = load_recipe(recipe, overrides).devices
     output = runs.command("train", recipe, *overrides, simulated_gpus=gpus, timeout=3600).stdout
     assert "× cuda, bfloat16" in output
