@@ -87,11 +87,14 @@ def applies(machine, family, layout):
         return True
     if family in ("qwen2", "qwen3"):  # the others have their kinds of layer
         return layout == "TP2"
-    if dtype == "bfloat16":
-        return layout not in ("prompts not shared", "PP3, uneven", "DP2", "DP2, no overlap", "ETP2", "TP2 CP2, padded")
-    if layer_spec == "portable":  # only the scans differ from the CPU's
+    if (layer_spec, dtype) == ("portable", "float32"):  # only the scans differ from the CPU's
         return family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
-    return "context" not in LAYOUTS[layout]  # Transformer Engine has no float32 attention for that
+    if layer_spec == "portable":
+        return layout not in ("prompts not shared", "PP3, uneven", "DP2", "DP2, no overlap", "ETP2", "TP2 CP2, padded")
+    if dtype == "float32":  # Transformer Engine has no float32 attention for context parallelism
+        return layout in ("one rank", "TP2", "ETP2") or (family == "llama" and layout in ("padded", "PP3, uneven"))
+    is_largest = family == "nemotron_h_moe" and layout == "TP2 CP2 PP2 EP2"
+    return is_largest or layout in ("CP2", "EP2", "PP2, recompute", "DP2, fully sharded")
 
 
 def is_quick(machine, family, layout):
