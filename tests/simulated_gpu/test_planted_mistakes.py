@@ -10,12 +10,11 @@ import pytest
 from tests.conftest import ROOT
 
 LAYOUT = "test_layouts.py::test_a_worker_matches_transformers[portable-bfloat16-qwen3_moe-EP2]"
-REPLAY = "test_worker.py::test_replayed_routes_reach_the_grouped_experts_even_if_one_is_idle[portable]"
 BROADCAST = "test_runs.py::test_the_portable_layers_broadcast_to_a_dedicated_vllm"
 
 # In each module: what is right, the mistake, and the test.
 MISTAKES = {
-    "policy/microbatch.py": ("[held[mine.T]].to(device)", "[held[mine.T]]", REPLAY),
+    "policy/microbatch.py": ("(1, 0)).int().to(device)", "(1, 0)).int()", LAYOUT),
     "policy/routers.py": ("dtype=torch.float64, device=device)", "dtype=torch.float64)", LAYOUT),
     "kernels/chunk.py": ("else 0, device=targets.device)", "else 0)", LAYOUT),
     "models/portable/experts.py": (".int().to(hidden.device, non_blocking=True)", ".int()", LAYOUT),

@@ -75,8 +75,14 @@ def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     return torch.ops.aten._grouped_mm.default(left, right, ends)
 
 
+def _histogram(values: Tensor, *bins: Any) -> Tensor:
+    """CUDA's takes integers too."""
+    return torch.histc(values.double(), *bins).to(values.dtype)
+
+
 KERNELS: dict[Any, Callable[..., Any]] = {
     torch.ops.torch_attn._varlen_attn.default: _flash_forward,
     torch.ops.torch_attn._varlen_attn_backward.default: _flash_backward,
+    torch.ops.aten.histc.default: _histogram,
     torch.ops.aten._grouped_mm.default: _grouped_product,
 }
