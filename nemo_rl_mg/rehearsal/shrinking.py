@@ -17,6 +17,7 @@ from nemo_rl_mg.rehearsal.machine import MOST_RANKS, Machine
 CPU = Machine("cpu")
 MOST_VLLM_RANKS, LAYERS, LORA_RANK = 2, 4, 4  # the first is for vLLM's CPU back end
 NEW_TOKENS, PROMPT_TOKENS = 8, 8192
+HEARTBEAT_SECONDS = 900.0  # on a busy laptop, the last of 16 processes takes minutes to start
 # Megatron's options that start like this call kernels which have no stand-in.
 BEYOND_THE_SIMULATION = (
     *("fp8", "tp_comm_", "cuda_graph", "enable_cuda_graph", "attention_backend", "cp_comm_type"),
@@ -106,10 +107,11 @@ def small_recipe(recipe: Recipe, folder: Path, machine: Machine = CPU) -> tuple[
         unchecked += ["the keys of algorithm: plain SFT ran"] * (recipe.algorithm != Algorithm(name="sft"))
         updates, algorithm = 1, Algorithm(name="sft")
     device = "cuda" if machine.has_gpus else "cpu"
+    cluster = recipe.cluster.but(device=device, nodes=1, devices_per_node=devices, address=None, max_restarts=0)
     small = recipe.but(
         model=models["policy"],
         **others,
-        cluster=recipe.cluster.but(device=device, nodes=1, devices_per_node=devices, address=None, max_restarts=0),
+        cluster=cluster.but(heartbeat_seconds=max(cluster.heartbeat_seconds, HEARTBEAT_SECONDS)),
         parallel=parallel,
         generation=generation,
         data=recipe.data.but(max_prompt_tokens=min(longest_prompt(recipe), PROMPT_TOKENS)),
