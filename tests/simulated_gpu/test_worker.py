@@ -17,7 +17,7 @@ from tests.support import agreement, oracle
 from tests.support.layouts import BFLOAT16_GRADIENTS
 from tests.support.logprobs import check_cases
 from tests.support.ranks import run_ranks
-from tests.support.workers import gpu_recipe_for, on_ranks, recipe_for
+from tests.support.workers import gpu_recipe_for, on_ranks
 
 BOTH_SPECS = pytest.mark.parametrize("layer_spec", ["portable", "transformer_engine"])
 FLOAT32 = "model.dtype=float32"
@@ -41,10 +41,10 @@ def test_prompt_sharing_is_right_in_transformer_engines_unfused_attention(small_
 
 @pytest.mark.parametrize("replays", ["auto", "true"])
 def test_the_fused_router_is_refused_where_routes_are_replayed(small_model, replays):
-    settings = ["cluster.device=cuda", "model.megatron.moe_router_fusion=true"]
+    fused = small_model("qwen3_moe"), "transformer_engine", "model.megatron.moe_router_fusion=true"
     with pytest.raises(InputError, match=r"moe_router_fusion.*replay_routes"):
-        recipe_for(small_model("qwen3_moe"), "", *settings, f"generation.replay_routes={replays}")
-    assert recipe_for(small_model("qwen3_moe"), "", *settings, "generation.replay_routes=false").model.megatron
+        gpu_recipe_for(*fused, f"generation.replay_routes={replays}")
+    assert gpu_recipe_for(*fused, "generation.replay_routes=false").model.megatron
 
 
 @BOTH_SPECS

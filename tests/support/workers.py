@@ -9,7 +9,7 @@ from tests.support import oracle
 from tests.support.ranks import run_ranks
 
 
-def recipe_for(folder, layout="", *overrides):
+def recipe_for(folder, layout="", *overrides, here=True):
     """`layout` is like "tensor=2 data=2 train.packing=false"."""
     sizes = dict(item.split("=") for item in layout.split())
     ranks = int(sizes.pop("data", 1))
@@ -21,13 +21,13 @@ def recipe_for(folder, layout="", *overrides):
         "cluster": {"device": "cpu", "devices_per_node": ranks},
         "train": {"tokens_per_microbatch": 48},
     }
-    return resolve(load_recipe(base, [*settings, *overrides]), here=False)
+    return resolve(load_recipe(base, [*settings, *overrides]), here)
 
 
 def gpu_recipe_for(folder, layer_spec, layout="", *overrides):
     """For a GPU, simulated or real, with no generator."""
     settings = ["cluster.device=cuda", f"model.layer_spec={layer_spec}", "generation.replay_routes=false"]
-    return recipe_for(folder, layout, *settings, *overrides)
+    return recipe_for(folder, layout, *settings, *overrides, here=False)
 
 
 class Rank:
