@@ -38,6 +38,7 @@ def test_the_portable_layers_broadcast_to_a_dedicated_vllm(tmp_path):
     assert len(steps) == 3 and all(row["train/token_mult_prob_error"] < 1.05 for row in steps)
 
 
+@SLOW
 def test_a_critic_is_on_the_device_only_while_it_works(tmp_path):
     (tmp_path / "spy.py").write_text(SPY)
     settings = [WITHOUT_VLLM, "train.steps=2", "algorithm.critic_warmup_steps=0", "train.prompts_per_step=4"]
@@ -90,6 +91,7 @@ def test_a_rehearsal_names_the_line_of_a_users_tensor_on_the_wrong_device(tmp_pa
     assert "Traceback" not in result.stderr
 
 
+@SLOW
 def test_a_rehearsal_names_the_first_layer_at_which_trainer_and_generator_part(tmp_path):
     result = rehearse(tmp_path, HYBRID, "model.megatron.softmax_scale=8.0", status=1)
     assert "first part at layer 2 of 4 (attention)" in result.stderr
