@@ -34,7 +34,7 @@ PARTS = (
     Part(
         "Transformer Engine",
         ("transformer-engine", "transformer-engine-torch", "transformer-engine-cu13"),
-        "import transformer_engine.pytorch, megatron.core",
+        "import torch, transformer_engine.pytorch, megatron.core",  # torch first, since it loads NCCL
     ),
     Part(
         "Mamba's kernels",
@@ -56,17 +56,18 @@ def build(part: Part) -> None:
     overrides.write_text(f"{CUBLAS}\n")
     # They compile against the installed torch, so their builds can't be isolated.
     install = [*_uv("install"), "--compile-bytecode", "--no-build-isolation", f"--overrides={overrides}"]
-    anew = [f"--reinstall-package={package}" for package in part.packages]  # any that is there is broken
+    uninstall = [*_uv("uninstall"), *part.packages]
     steps = {
+        "Taking out what is there": uninstall,
         "Installing its build tools": [*install, *BUILD_TOOLS],
-        "Building it": [*install, *anew, f"torch=={version('torch')}", *_requirements(part)],
+        "Building it": [*install, f"torch=={version('torch')}", *_requirements(part)],
         "Importing it": check,
     }
     with log.open("w") as file:
         for step, command in steps.items():
             if subprocess.run(command, env=_environment(), stdout=file, stderr=file, check=False).returncode:
                 reason = _reason(log)
-                subprocess.run([*_uv("uninstall"), *part.packages], stdout=file, stderr=file, check=False)
+                subprocess.run(uninstall, stdout=file, stderr=file, check=False)
                 raise RunError(f"{part.name}: {step} failed, so the portable layers run instead. From {log}:\n{reason}")
 
 
@@ -92,6 +93,7 @@ def _environment() -> dict[str, str]:
         defaults["UV_DEFAULT_INDEX"] = index
     needed = {
         "CPATH": os.pathsep.join(filter(None, [*headers, os.environ.get("CPATH")])),
+        "LIBRARY_PATH": os.pathsep.join(filter(None, [str(_linkable_runtime(nvidia)), os.environ.get("LIBRARY_PATH")])),
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),  # for ninja
         # Or each looks on GitHub for a wheel.
         "NVTE_PYTORCH_FORCE_BUILD": "TRUE",
@@ -103,8 +105,20 @@ def _environment() -> dict[str, str]:
     return defaults | dict(os.environ) | needed
 
 
+def _linkable_runtime(nvidia: Path) -> Path:
+    """A folder with torch's CUDA runtime under the name that a linker wants.
+
+    torch looks for the toolkit's beside nvcc, and misses it where nvcc on PATH is a wrapper.
+    """
+    link = cache_directory() / "link" / "libcudart.so"
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)  # it may be another environment's
+    link.symlink_to(nvidia / "cu13/lib/libcudart.so.13")
+    return link.parent
+
+
 def _reason(log: Path) -> str:
     """A compiler's first errors, which are far above the end of its log, or else the end."""
     lines = [line.strip()[:300] for line in log.read_text(errors="replace").splitlines() if line.strip()]
-    errors = [line for line in lines if "error:" in line.lower()]
+    errors = [line for line in lines if "error:" in line.lower() or "cannot find" in line]
     return "\n".join(f"  {line}" for line in errors[:6] or lines[-6:])

@@ -59,6 +59,7 @@ def use_fla() -> None:
 def import_extra() -> None:
     """Before Megatron does, which would hide an ImportError, and end on any other with no word of the cause."""
     try:
+        importlib.import_module("torch")  # first: it loads NCCL, which Transformer Engine needs and can't find
         importlib.import_module("transformer_engine.pytorch")
         if is_installed("mamba_ssm") and is_installed("causal_conv1d"):
             import_mamba()
