@@ -19,8 +19,8 @@ from nemo_rl_mg.compat.gpu_packages import is_installed
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models.random_weights import write_random_model
-from nemo_rl_mg.models.resolve import resolve
 from nemo_rl_mg.policy import launch, microbatch
+from nemo_rl_mg.resolve.recipe import resolve
 
 # A small vocabulary, since both specs share the log-prob kernel.
 COMMON = {"vocab_size": 4096, "max_position_embeddings": 1 << 18, "head_dim": 128, "num_attention_heads": 32}

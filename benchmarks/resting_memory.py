@@ -26,7 +26,7 @@ def live_bytes():
 
 if __name__ == "__main__":
     batch, first = Batch.from_sequences([[1, 2, 3]] * 2, [[4, 5], [6, 7]]), None
-    print("| Case | MiB on the fullest rank | Over the first row |\n|---|---|---|")
+    print("| RewardInput | MiB on the fullest rank | Over the first row |\n|---|---|---|")
     for name, overrides in CASES.items():
         with Policy("quickstart", ["cluster.device=cpu", "model.dtype=bfloat16", *overrides]) as policy:
             policy.update(batch, lambda scores, _: -scores.logprobs)

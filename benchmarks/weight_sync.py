@@ -14,8 +14,8 @@ from nemo_rl_mg import Policy, load_recipe
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.groups import standalone_group
 from nemo_rl_mg.distributed.workers import WorkerGroup, wait
-from nemo_rl_mg.generation.generator import Generator
-from nemo_rl_mg.models.resolve import resolve
+from nemo_rl_mg.inference.generator import Generator
+from nemo_rl_mg.resolve.recipe import resolve
 from tests.support.models import save_model
 
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 256, "num_experts": 64, "num_hidden_layers": 5, "head_dim": 64}

@@ -19,8 +19,8 @@ __all__ = [
 
 _HOMES = {
     "Batch": "batch",
-    "Feedback": "generation.environment",
-    "Reply": "generation.environment",
+    "Feedback": "rollout.environment",
+    "Reply": "rollout.environment",
     "InputError": "errors",
     "Policy": "policy.handle",
     "RunError": "errors",

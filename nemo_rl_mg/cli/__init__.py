@@ -36,8 +36,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Every device and host, in bytes.")] = False,
 ) -> None:
     """Work out the memory in each phase, from the model's config.json, and say whether it fits."""
+    from nemo_rl_mg.commands.plan import show
     from nemo_rl_mg.config import load_recipe
-    from nemo_rl_mg.planning import show
 
     print(show.answer(load_recipe(recipe, overrides or ()), as_json))
 
@@ -54,7 +54,7 @@ def rehearse(
     from nemo_rl_mg.config import load_recipe
 
     loaded = load_recipe(recipe, overrides or ())
-    from nemo_rl_mg.rehearsal.checks import Rehearsal
+    from nemo_rl_mg.commands.rehearse.checks import Rehearsal
 
     rehearsal = Rehearsal(loaded, device)
     failure = rehearsal.perform()
@@ -70,7 +70,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script, and submit nothing.")] = False,
 ) -> None:
     """Train on Slurm, in as many jobs as it takes."""
-    from nemo_rl_mg.slurm import script
+    from nemo_rl_mg.commands.submit import script
 
     print(script.write(recipe, overrides or []) if dry_run else script.submit(recipe, overrides or []), end="")
 
@@ -78,7 +78,7 @@ def submit(
 @app.command(hidden=True)
 def node(recipe: RecipeName, overrides: Overrides = None) -> None:
     """What each node of a Slurm job runs."""
-    from nemo_rl_mg.slurm.node import serve
+    from nemo_rl_mg.commands.submit.node import serve
 
     serve(recipe, overrides or [])
 
@@ -90,7 +90,7 @@ def export(
     model: Annotated[str | None, typer.Option(help="The run's initial model, if it has moved.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder. It needs no GPU."""
-    from nemo_rl_mg.trainer.export import export
+    from nemo_rl_mg.commands.export import export
 
     with upstream_output_to(Path(os.devnull)):
         checkpoint = export(run_dir, out_dir, model)
@@ -105,7 +105,7 @@ def convert(
     ] = None,
 ) -> None:
     """Print the same recipe in our keys. A script is read, never run."""
-    from nemo_rl_mg.convert import convert
+    from nemo_rl_mg.commands.convert import convert
 
     sys.stdout.buffer.write(convert(file, overrides or ()).encode())  # a recipe is UTF-8 in any locale
 
@@ -116,7 +116,7 @@ def report(
     output: Annotated[Path | None, typer.Option(help="By default, report.html in the first run's directory.")] = None,
 ) -> None:
     """Write a run's curves and samples as one HTML page."""
-    from nemo_rl_mg.report.page import render
+    from nemo_rl_mg.commands.report.page import render
 
     output = output or run_dirs[0] / "report.html"
     output.write_text(render(run_dirs), encoding="utf-8", errors="backslashreplace")

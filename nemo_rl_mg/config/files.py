@@ -58,7 +58,7 @@ def load_recipe(recipe: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
         problems = explain(error, plain)
     if problems:
         raise InputError(f"{label}: " + "\n  ".join(problems))
-    return checked.but(output=checked.output.but(dir=str(Path(checked.output.dir).expanduser().absolute())))
+    return checked.replace(output=checked.output.replace(dir=str(Path(checked.output.dir).expanduser().absolute())))
 
 
 def dump_recipe(recipe: Recipe) -> str:

@@ -39,7 +39,7 @@ def recipe_of(role: Role, recipe: Recipe) -> Recipe:
         raise InputError("\n  ".join(f"{role}.{problem}" for problem in problems))
     if isinstance(tokens := own.train.tokens_per_microbatch, int):  # as many for each rank as the policy's have
         tokens = max(1, tokens * own.parallel.context // recipe.parallel.context)
-    return own.but(train=own.train.but(tokens_per_microbatch=tokens))
+    return own.replace(train=own.train.replace(tokens_per_microbatch=tokens))
 
 
 def check_roles(recipe: Recipe) -> None:
@@ -63,7 +63,7 @@ def check_roles(recipe: Recipe) -> None:
 
 
 @contextmanager
-def blaming(role: Role) -> Iterator[None]:
+def error_context(role: Role) -> Iterator[None]:
     """Its errors name the policy's keys, so they need its name."""
     try:
         yield

@@ -36,7 +36,7 @@ class Chat:
         """It may have more tokens, such as those for thinking."""
         return bool(self.tokenizer.get_vocab().items() <= other.tokenizer.get_vocab().items())
 
-    def dress(self, prompt: str | Messages) -> str | Messages:
+    def format_prompt(self, prompt: str | Messages) -> str | Messages:
         """With the recipe's prompt template and system prompt."""
         template, system = self._options.prompt_template or "{prompt}", self._options.system_prompt
         if not self._options.chat_template:

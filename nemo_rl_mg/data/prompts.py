@@ -21,7 +21,7 @@ MOST_DROPPED_IN_A_ROW = 10_000
 class Prompt:
     position: int  # in the stream. It names the group, so equal prompts stay apart.
     example: Example
-    dressed: str | Messages
+    formatted: str | Messages
     ids: np.ndarray
     turns: Sequence[np.ndarray] = ()  # of a demonstration: its replies, and what lies between them
 
@@ -46,17 +46,17 @@ class Prompts:
     def _make(self, position: int, index: int) -> Prompt | None:
         example = self.dataset[index]
         try:
-            dressed = self._chat.dress(example.prompt)
+            formatted = self._chat.format_prompt(example.prompt)
             tools = _own_tools(example) if example.completion else self._tools
-            ids = self._chat.encode(dressed, tools)
+            ids = self._chat.encode(formatted, tools)
             if not len(ids):
                 raise InputError("its prompt has no tokens.")
-            turns = self._chat.encode_turns(dressed, example.completion, tools) if example.completion else []
+            turns = self._chat.encode_turns(formatted, example.completion, tools) if example.completion else []
             if (excess := self._excess(len(ids), sum(map(len, turns)))) and not self._drops:
                 raise InputError(excess)
         except InputError as error:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
-        return None if excess else Prompt(position, example, dressed, ids, turns)
+        return None if excess else Prompt(position, example, formatted, ids, turns)
 
     def _excess(self, prompt: int, rest: int) -> str | None:
         if prompt > self._longest:

@@ -1,1 +1,1 @@
-"""Ray placement, groups of workers, and the transport of weights. It knows no model and no algorithm."""
+"""Ray placement, and typed handles on groups of workers. It knows no model and no algorithm."""

@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_mg.compat import ray_loopback, ray_reaper
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.host import Host
 from nemo_rl_mg.distributed.workers import Worker, WorkerGroup
@@ -26,7 +26,7 @@ PLACEMENT_SECONDS = 30
 class Cluster:
     """Devices are numbered node by node. The trainer has the first ones, and dedicated engines have the last."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: ResolvedRecipe) -> None:
         self.recipe, self._key = recipe, secrets.token_bytes(32)
         self._trainers: dict[str, WorkerGroup] = {}
         self._on_gpu = recipe.cluster.device == "cuda"

@@ -9,16 +9,15 @@ from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.module import convert_module_to_dtype_except_fp32_marked
 
 from nemo_rl_mg.compat.megatron_layers import mend_layers
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.families import Family, shape_of
 from nemo_rl_mg.models.fusions import fusions
 from nemo_rl_mg.models.options import megatron_options
 from nemo_rl_mg.models.portable import specs
-from nemo_rl_mg.models.resolve import shape_of, uses_transformer_engine
 
 
-def build_chunks(bridge: Any, recipe: Recipe, family: Family) -> list[Any]:
+def build_chunks(bridge: Any, recipe: ResolvedRecipe, family: Family) -> list[Any]:
     """One for each virtual stage, without weights."""
     try:
         config, build = bridge.get_model_config(), None
@@ -39,7 +38,7 @@ def build_chunks(bridge: Any, recipe: Recipe, family: Family) -> list[Any]:
                 raise InputError(f"model.megatron.{name} must be {' or '.join(kind.__members__)}, not {value}.")
             value = kind[value]
         setattr(config, name, value)
-    if not uses_transformer_engine(recipe):
+    if not recipe.model.uses_transformer_engine:
         specs.use_portable_layers(config, is_hybrid=bool(pattern))
     bare = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
     try:

@@ -2,7 +2,7 @@
 
 import logging
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -12,7 +12,7 @@ TOKEN_MULTIPLE = 32  # of a matrix's rows, for every FP8 recipe's kernels
 ENGINE_METHODS = ("fp8", "fp8_per_tensor", "fp8_per_block")
 
 
-def check_fp8(recipe: Recipe, has_transformer_engine: bool) -> None:
+def check_fp8(recipe: ResolvedRecipe, has_transformer_engine: bool) -> None:
     megatron, method = recipe.model.megatron, recipe.generation.vllm.get("quantization")
     allowed = {
         "model.megatron.fp8": (megatron.get("fp8"), ("e4m3", "hybrid")),
@@ -35,6 +35,6 @@ def check_fp8(recipe: Recipe, has_transformer_engine: bool) -> None:
         log.warning("FP8 has never been run here. Watch train/token_mult_prob_error.")
 
 
-def token_multiple(recipe: Recipe) -> int:
+def token_multiple(recipe: ResolvedRecipe) -> int:
     """What must divide the tokens of a micro-batch, on a context-parallel rank."""
     return recipe.parallel.tensor * (TOKEN_MULTIPLE if recipe.model.megatron.get("fp8") else 1)

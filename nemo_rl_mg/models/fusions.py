@@ -5,8 +5,7 @@ from typing import Any
 from megatron.core.activations import squared_relu
 from torch.nn import functional as F
 
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.models.resolve import uses_transformer_engine
+from nemo_rl_mg.config import ResolvedRecipe
 
 # These need Transformer Engine or Apex.
 PORTABLE = {
@@ -22,9 +21,9 @@ PORTABLE = {
 }
 
 
-def fusions(recipe: Recipe, config: Any, is_tested: bool) -> dict[str, Any]:
+def fusions(recipe: ResolvedRecipe, config: Any, is_tested: bool) -> dict[str, Any]:
     """`config` is the bridge's. An untested family keeps the bridge's choices."""
-    if not uses_transformer_engine(recipe):
+    if not recipe.model.uses_transformer_engine:
         return PORTABLE | _compiled(config, on_gpu=recipe.cluster.device == "cuda")
     options = {"moe_router_fusion": False, "gradient_accumulation_fusion": False}  # that router can't replay routes
     lora = recipe.model.lora

@@ -68,10 +68,10 @@ def valid_layouts(asked: Parallel, ranks: int, shape: Shape) -> Iterator[Paralle
         if ranks % (tensor * context * pipeline) or ranks % (expert * expert_tensor * pipeline):
             continue
         for virtual in range(1, min(asked.virtual_pipeline, shape.layers) + 1):
-            layout = asked.but(
+            layout = asked.replace(
                 **dict(zip(SIZES, (tensor, pipeline, context, expert, expert_tensor, virtual), strict=True))
             )
-            for candidate in (layout, layout.but(layers_per_stage=None)):
+            for candidate in (layout, layout.replace(layers_per_stage=None)):
                 if not any(_objections(candidate, ranks, shape)):
                     yield candidate
                     break

@@ -11,7 +11,7 @@ from megatron.bridge.peft.lora_layers import LoRALinear
 from megatron.bridge.peft.lora_merge import LoRAMerge
 from torch import Tensor
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.models.experts import Read, stored_names
@@ -28,7 +28,7 @@ TARGETS = {
 class Adapters:
     """Megatron fuses q, k and v, and gate and up, so each of those sets shares its first factor, A."""
 
-    def __init__(self, chunks: list[Any], tasks: list[Any], recipe: Recipe) -> None:
+    def __init__(self, chunks: list[Any], tasks: list[Any], recipe: ResolvedRecipe) -> None:
         assert recipe.model.lora
         self._chunks, options = chunks, recipe.model.lora
         self._rank, self._alpha = options.rank, options.scale * options.rank

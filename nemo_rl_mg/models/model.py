@@ -11,15 +11,14 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from nemo_rl_mg.config import Recipe, Role
+from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.building import build_chunks
 from nemo_rl_mg.models.experts import Experts, Read, is_expert
-from nemo_rl_mg.models.families import family_of
+from nemo_rl_mg.models.families import family_of, shape_of
 from nemo_rl_mg.models.folder import is_trained, trained_shapes
 from nemo_rl_mg.models.lora import Adapters
-from nemo_rl_mg.models.resolve import shape_of
 from nemo_rl_mg.models.value_head import replace_output_layer
 
 VOCABULARY = ("embeddings.weight", "lm_head.weight")
@@ -28,7 +27,7 @@ VOCABULARY = ("embeddings.weight", "lm_head.weight")
 class Model:
     """Needs `runtime.prepare` before this module is imported, and `runtime.parallel_state` while it lives."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: ResolvedRecipe) -> None:
         self.folder, self._recipe = hub.fetch(recipe.model.name), recipe
         family = family_of(hub.read_config(recipe.model.name))
         self.shape = shape_of(recipe)
@@ -68,7 +67,7 @@ class Model:
             raise InputError(f"model.name: in {self.folder}, the weight {'; '.join(problems[:5])}{more}.")
         self.bridge.load_hf_weights(self.chunks)
 
-    def choose_what_learns(self, role: Role = "policy") -> None:
+    def set_trainable_parameters(self, role: Role = "policy") -> None:
         """After the import."""
         for chunk in self.chunks:
             chunk.requires_grad_(role != "teacher")

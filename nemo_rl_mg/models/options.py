@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.layout import layers_per_stage
 
 # The trainer must compute what the generator does, and the loss must be the only source of gradient.
@@ -28,7 +28,7 @@ ALWAYS = {
 }
 
 
-def megatron_options(recipe: Recipe, layers: int, hybrid_pattern: str | None) -> dict[str, Any]:
+def megatron_options(recipe: ResolvedRecipe, layers: int, hybrid_pattern: str | None) -> dict[str, Any]:
     model, parallel, dtype = recipe.model, recipe.parallel, getattr(torch, recipe.model.dtype)
     interleaved = parallel.virtual_pipeline > 1
     options = ALWAYS | {

@@ -16,6 +16,7 @@ from nemo_rl_mg.kernels import Scores, token_logprobs
 from nemo_rl_mg.models.value_head import ValueHead
 from nemo_rl_mg.policy.microbatch import Microbatch
 from nemo_rl_mg.policy.routers import Routers
+from nemo_rl_mg.progress import mark_progress
 
 # From a micro-batch's scores: the loss to differentiate, and anything else to hand back.
 Finish = Callable[[Scores, Batch], tuple[Tensor, Any]]
@@ -31,6 +32,7 @@ def run_schedule(
 
     def forward_step(queue: Iterator[Microbatch], chunk: Any) -> tuple[Any, Callable[[Scores], Any]]:
         microbatch = next(queue)
+        mark_progress()
 
         def loss(scores: Scores) -> tuple[Tensor, Tensor, Any]:
             value, result = finish(scores, microbatch.batch)

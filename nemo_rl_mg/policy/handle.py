@@ -12,14 +12,15 @@ from torch import Tensor
 
 from nemo_rl_mg import files
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe, RecipeSource, Role, load_recipe
+from nemo_rl_mg.config import RecipeSource, ResolvedRecipe, Role, load_recipe
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import wait
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.resolve import resolve, shape_of
+from nemo_rl_mg.models.families import shape_of
 from nemo_rl_mg.policy import launch, manifest, microbatch
+from nemo_rl_mg.resolve.recipe import resolve
 
 Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
 Folder = str | os.PathLike[str]
@@ -39,7 +40,9 @@ class Policy:
         role: Role = "policy",
     ) -> None:
         """A run gives each of its models the `cluster` that they share, and a resolved recipe."""
-        self.recipe = recipe if cluster and isinstance(recipe, Recipe) else resolve(load_recipe(recipe, overrides))
+        self.recipe = (
+            recipe if cluster and isinstance(recipe, ResolvedRecipe) else resolve(load_recipe(recipe, overrides))
+        )
         self.shape = shape_of(self.recipe)
         self._on_host: set[str] = set()
         # A critic or a teacher is on the device only while it works.

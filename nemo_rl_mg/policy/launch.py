@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nemo_rl_mg.config import Recipe, Role
+from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models import runtime
@@ -16,7 +16,7 @@ from nemo_rl_mg.models.peft_folder import write_adapter
 DEVICE_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
-def prepare_process(recipe: Recipe) -> None:
+def prepare_process(recipe: ResolvedRecipe) -> None:
     """In this order: CUDA reads its variables when it starts, and importing GPU kernels opens the current device."""
     _set_device_connections(recipe.parallel)
     groups.select_device(recipe.cluster.device)
@@ -35,7 +35,7 @@ def _set_device_connections(parallel: Parallel) -> None:
         del os.environ[DEVICE_CONNECTIONS]
 
 
-def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int) -> Any:
+def start_worker(recipe: ResolvedRecipe, role: Role, address: groups.Address, rank: int) -> Any:
     prepare_process(recipe)
     from nemo_rl_mg.policy.worker import PolicyWorker
 
@@ -43,11 +43,8 @@ def start_worker(recipe: Recipe, role: Role, address: groups.Address, rank: int)
     return PolicyWorker(recipe, role)
 
 
-def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
-    """On this process's CPU, whatever the device and layout that saved it."""
-    cluster = recipe.cluster.but(device="cpu", nodes=1, devices_per_node=1)
-    portable = recipe.model.but(layer_spec="portable", megatron={})
-    recipe = recipe.but(cluster=cluster, parallel=Parallel(), model=portable)
+def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None:
+    """In this process. The recipe is for one CPU rank."""
     runtime.prepare("cpu")
     from nemo_rl_mg.models.model import Model
     from nemo_rl_mg.policy import checkpoint
@@ -62,7 +59,7 @@ def export_checkpoint(recipe: Recipe, saved: Path, folder: Path) -> None:
             file.unlink()
         if recipe.model.lora:
             model.import_weights()
-            model.choose_what_learns()
+            model.set_trainable_parameters()
         model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])
         write_folder(folder, model.export_weights(), model.folder, recipe.model.dtype)
         if model.adapters:

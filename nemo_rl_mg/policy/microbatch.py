@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_mg.batch import Batch, ragged_offsets
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.context import context_indices
 from nemo_rl_mg.models.fp8 import token_multiple
 from nemo_rl_mg.models.shape import Shape
@@ -31,12 +31,12 @@ class Microbatch:
     work: dict[str, int]  # on all context-parallel ranks together, without padding
 
 
-def input_lengths(batch: Batch, recipe: Recipe) -> Tensor:
+def input_lengths(batch: Batch, recipe: ResolvedRecipe) -> Tensor:
     """A sequence's last token predicts nothing, and is left out. Context parallelism cuts the rest in equal pieces."""
     return _round_up((batch.lengths - 1).clamp(min=1), _pieces(recipe))
 
 
-def plan(batch: Batch, recipe: Recipe, shape: Shape) -> list[list[list[int]]]:
+def plan(batch: Batch, recipe: ResolvedRecipe, shape: Shape) -> list[list[list[int]]]:
     """The sequences of each micro-batch of each data-parallel rank."""
     parallel, savings = recipe.parallel, torch.zeros_like(batch.lengths)
     if recipe.train.share_prompts and len(batch):
@@ -56,7 +56,7 @@ def plan(batch: Batch, recipe: Recipe, shape: Shape) -> list[list[list[int]]]:
     )
 
 
-def lay_out(batch: Batch, recipe: Recipe, context_rank: int, device: torch.device) -> Microbatch:
+def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: torch.device) -> Microbatch:
     """An empty batch becomes a little padding, so that its rank still takes part in every collective."""
     multiple = _pieces(recipe) * token_multiple(recipe)
     room = input_lengths(batch, recipe) if len(batch) else torch.tensor([multiple])
@@ -124,7 +124,7 @@ def _describe_pack(queries: Tensor, keys: Tensor, device: torch.device) -> Any:
     return pack
 
 
-def _pieces(recipe: Recipe) -> int:
+def _pieces(recipe: ResolvedRecipe) -> int:
     return 2 * recipe.parallel.context if recipe.parallel.context > 1 else 1
 
 

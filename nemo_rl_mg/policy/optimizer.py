@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.experts import Read
 from nemo_rl_mg.models.model import Model, checkpoint_metadata
 from nemo_rl_mg.policy.host_state import HostState
@@ -27,7 +27,7 @@ class Optimizer:
 
     read: Read | None = None  # how an export gets a parameter's values, where the parameter does not hold them
 
-    def __init__(self, model: Model, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
         self.model, self.options, self.updates_per_step = model, recipe.optimizer, recipe.train.updates_per_step
         self.overlaps = recipe.parallel.overlap_communication and recipe.data_parallel * recipe.parallel.context > 1
         self.chunks = self._wrap(model, device)
@@ -93,7 +93,7 @@ class Optimizer:
         self._is_gathered = not self.overlaps
         return {"grad_norm": float(norm), "lr": self._schedule.get_lr({}), "skipped_updates": float(not is_finite)}
 
-    def settle(self) -> None:
+    def finish_parameter_sync(self) -> None:
         """Before the weights are read or replaced: after a step, a rank has only its own share of the new ones."""
         if not self._is_gathered:
             for chunk in self.chunks:

@@ -25,10 +25,10 @@ class ShardedOptimizer(Optimizer):
 
     def step(self) -> dict[str, float]:
         metrics = super().step()
-        self.settle()
+        self.finish_parameter_sync()
         return metrics
 
-    def settle(self) -> None:
+    def finish_parameter_sync(self) -> None:
         """Let go of every gathered weight. FSDP would keep the embeddings."""
         self._fsdp.synchronize_param_gather()
         self._fsdp.all_gather_pipeline.reset(preserve_non_fsdp_units=False)

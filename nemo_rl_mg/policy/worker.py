@@ -11,8 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe, Role
-from nemo_rl_mg.distributed.transport import Link, Parcel, Sender
+from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import runtime
@@ -30,18 +29,19 @@ from nemo_rl_mg.policy.routers import Routers, own_tokens
 from nemo_rl_mg.policy.sharded import ShardedOptimizer
 from nemo_rl_mg.policy.sharing import Sharing
 from nemo_rl_mg.policy.work import Work
+from nemo_rl_mg.progress import mark_progress
 
 
 class PolicyWorker:
     """Each method takes the micro-batches of this rank's data-parallel shard. One rank of the shard answers."""
 
-    def __init__(self, recipe: Recipe, role: Role = "policy") -> None:
+    def __init__(self, recipe: ResolvedRecipe, role: Role = "policy") -> None:
         self.recipe, self.device = recipe, torch.device(recipe.cluster.device)
         self._exits = ExitStack()
         self._exits.enter_context(runtime.parallel_state(recipe.parallel, recipe.train.seed))
         self.model = Model(recipe)
         self.model.import_weights()
-        self.model.choose_what_learns(role)
+        self.model.set_trainable_parameters(role)
         self.routers = Routers(self.model, self.device)
         if recipe.train.share_prompts:
             Sharing(self.model.chunks)
@@ -66,10 +66,10 @@ class PolicyWorker:
     @torch.no_grad()
     def scores(self, batches: list[Batch], reference: bool, scoring: dict[str, Any]) -> Scores | None:
         assert self._as_reference or not reference
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         with self._as_reference() if self._as_reference and reference else nullcontext():
             first, *others = self._run(self._lay_out(batches), _hand_back, scoring) or [None]
-            self.optimizer.settle()
+            self.optimizer.finish_parameter_sync()
         return first.map(lambda *parts: torch.cat(parts).cpu(), *others) if first and self.shard()[1] else None
 
     def update(
@@ -79,7 +79,7 @@ class PolicyWorker:
         with torch.set_grad_enabled(steps):
             sums = self.backward(batches, loss, scoring)
         if not steps:
-            self.optimizer.settle()
+            self.optimizer.finish_parameter_sync()
         stepped = self.optimizer.step() if steps else {}
         return stepped | self.routers.metrics() | {"sums": sums if self.shard()[1] else {}}
 
@@ -91,10 +91,10 @@ class PolicyWorker:
             layers |= {0: chunk.embedding} if chunk.pre_process else {}
             layers |= {layer.layer_number: layer for layer in chunk.decoder.layers}
         microbatches = self._lay_out(batches)
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         with recording(layers) as outputs:
             self._run(microbatches, _hand_back, {})
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         if not len(batches[0]):
             return {}
         positions = own_tokens(microbatches[0].positions.T).cpu()
@@ -139,22 +139,15 @@ class PolicyWorker:
         return {name: float(value) for name, value in sums.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        self.optimizer.settle()
-        return self.model.export_weights(self.optimizer.read)
+        self.optimizer.finish_parameter_sync()
+        for name, tensor in self.model.export_weights(self.optimizer.read):
+            mark_progress()
+            yield name, tensor
 
     def offload(self, *parts: str) -> None:
         """Keep these on the host, of "weights" and "optimizer", and the other on the device."""
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         self._offload.hold(parts)
-
-    def connect(self, link: Link | None) -> None:
-        self._sender = Sender(self.weights, self.device, int(self.recipe.generation.bucket_mib * 2**20), link)
-
-    def send_bucket(self) -> Parcel | None:
-        return self._sender.send()
-
-    def finish_sending(self) -> None:
-        self._sender.finish()
 
     def export(self, folder: Path) -> None:
         weights = self.weights()
@@ -165,19 +158,19 @@ class PolicyWorker:
 
     def export_adapter(self, folder: Path) -> None:
         assert self.model.adapters
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         if factors := self.model.adapters.factors(self.model.export_weights):
             write_adapter(folder, factors, self.recipe.model)
 
     def start_save(self, folder: Path) -> None:
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         self._saver.start(folder)
 
     def finish_save(self, wait: bool = True) -> None:
         self._saver.finish(wait)
 
     def load(self, folder: Path) -> None:
-        self.optimizer.settle()
+        self.optimizer.finish_parameter_sync()
         checkpoint.load(folder, self.optimizer)
 
     def _lay_out(self, batches: list[Batch]) -> list[Microbatch]:

@@ -16,7 +16,7 @@ LISTS = {"prompts", "completions", "completion_ids"}
 
 
 @dataclass(frozen=True)
-class Case:
+class RewardInput:
     """One sample, as a reward function may want it."""
 
     row: dict[str, Any]
@@ -51,7 +51,7 @@ class Function:
         if not self._takes_all and (unknown := reward.options.keys() - self._named.keys()):
             raise InputError(f"reward: {reward.function} has no parameter for the option {min(unknown)}.")
 
-    def __call__(self, cases: list[Case]) -> list[Outcome]:
+    def __call__(self, cases: list[RewardInput]) -> list[Outcome]:
         if not self.takes_lists:
             return [_outcome(self._call(*_for_one(case))) for case in cases]
         results = list(self._call(*_for_many(cases)))
@@ -66,7 +66,7 @@ class Function:
         return self._runner.run(result) if inspect.iscoroutine(result) else result
 
 
-def _for_one(case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
+def _for_one(case: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
     usual = {
         "data_source": case.source,
         "solution_str": case.response,
@@ -76,7 +76,7 @@ def _for_one(case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
     return usual, case.row | {"prompt": case.prompt, "response": case.response, "answer": case.answer}
 
 
-def _for_many(cases: list[Case]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _for_many(cases: list[RewardInput]) -> tuple[dict[str, Any], dict[str, Any]]:
     columns = {name: [case.row.get(name) for case in cases] for name in cases[0].row if name != "prompt"}
     usual = {
         "prompts": [case.prompt for case in cases],

@@ -12,10 +12,10 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.resolved import ResolvedScoring
 from nemo_rl_mg.config.schema import Reward
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.rewards.calling import Case, Outcome
+from nemo_rl_mg.rewards.calling import Outcome, RewardInput
 
 IMPORT_SECONDS = 600
 
@@ -43,7 +43,7 @@ class _Process:
             raise answer
         return list(answer)
 
-    def call(self, index: int, cases: list[Case], seconds: float) -> list[Outcome]:
+    def call(self, index: int, cases: list[RewardInput], seconds: float) -> list[Outcome]:
         if self._process is None or self._process.poll() is not None:
             self.start()
         try:
@@ -71,13 +71,12 @@ class _Process:
 
 
 class RewardPool:
-    def __init__(self, recipe: Recipe, log: Path) -> None:
-        self._rewards, self._seconds = recipe.rewards, recipe.scoring.timeout_seconds
+    def __init__(self, rewards: list[Reward], scoring: ResolvedScoring, log: Path) -> None:
+        self._rewards, self._seconds = rewards, scoring.timeout_seconds
         self._names = [reward.name or reward.function.rpartition(":")[2] for reward in self._rewards]
         if repeated := {name for name in self._names if self._names.count(name) > 1}:
             raise InputError(f"reward: two are called {min(repeated)}. Give each a name.")
-        workers = recipe.scoring.workers
-        count = min(16, max(1, len(os.sched_getaffinity(0)) // 2)) if workers == "auto" else workers
+        count = scoring.workers
         self._processes = [_Process(self._rewards, log) for _ in range(count)]
         self._takes_lists = self._processes[0].start()
         self._idle: queue.LifoQueue[_Process] = queue.LifoQueue()
@@ -93,7 +92,7 @@ class RewardPool:
         for process in self._processes:
             process.kill()
 
-    async def score(self, cases: list[Case]) -> list[Outcome]:
+    async def score(self, cases: list[RewardInput]) -> list[Outcome]:
         """Of one prompt's samples: the weighted sum, with each function's own score among the metrics."""
         source = cases[0].source
         chosen = [index for index, reward in enumerate(self._rewards) if not reward.sources or source in reward.sources]
@@ -102,7 +101,7 @@ class RewardPool:
         results = await asyncio.gather(*(self._apply(index, cases) for index in chosen))
         return [self._combine(dict(zip(chosen, (r[at] for r in results), strict=True))) for at in range(len(cases))]
 
-    async def _apply(self, index: int, cases: list[Case]) -> list[Outcome]:
+    async def _apply(self, index: int, cases: list[RewardInput]) -> list[Outcome]:
         if self._takes_lists[index] or len(cases) == 1:
             outcomes = await asyncio.wrap_future(self._threads.submit(self._call, index, cases))
             if len(cases) == 1 or not all(outcome.failure for outcome in outcomes):
@@ -110,7 +109,7 @@ class RewardPool:
         # One at a time, so that a sample which breaks the function takes no other with it.
         return [outcome for (outcome,) in await asyncio.gather(*(self._apply(index, [case]) for case in cases))]
 
-    def _call(self, index: int, cases: list[Case]) -> list[Outcome]:
+    def _call(self, index: int, cases: list[RewardInput]) -> list[Outcome]:
         process = self._idle.get()
         try:
             return process.call(index, cases, self._seconds)

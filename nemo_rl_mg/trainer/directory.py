@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nemo_rl_mg import files
-from nemo_rl_mg.config import Recipe, dump_recipe
+from nemo_rl_mg.config import ResolvedRecipe, dump_recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints
 
@@ -23,7 +23,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 class RunDirectory:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe, self.path = recipe, Path(recipe.output.dir)
         self.checkpoints = Checkpoints(self.path)
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from nemo_rl_mg.generation.generator import Generator
+from nemo_rl_mg.inference.generator import Generator
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.trainer.stopwatch import Stopwatch
 

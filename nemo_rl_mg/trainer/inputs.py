@@ -7,17 +7,17 @@ from typing import Any
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.compat import bridge, gpu_packages, vllm_kernels
-from nemo_rl_mg.config import Recipe, Role
+from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.config.algorithm import BUILT_IN
-from nemo_rl_mg.config.roles import blaming
+from nemo_rl_mg.config.roles import error_context
 from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.generation.episodes import load_environment
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.resolve import longest_prompt, resolve_roles
+from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
+from nemo_rl_mg.rollout.episodes import load_environment
 from nemo_rl_mg.tracking.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ TOKENISED_AT_START = 1000
 
 @dataclass(frozen=True)
 class Inputs:
-    roles: dict[Role, Recipe]
+    roles: dict[Role, ResolvedRecipe]
     chat: Chat
     train: Prompts
     validation: list[Prompt]
@@ -35,7 +35,7 @@ class Inputs:
     identity: dict[str, Any]
 
 
-def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
+def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
     check_trackers(recipe)
     roles = resolve_roles(recipe, here)
     if recipe.algorithm.critic_warmup_steps >= recipe.train.steps:
@@ -77,12 +77,12 @@ def read_inputs(recipe: Recipe, here: bool = True) -> Inputs:
         "train.seed": recipe.train.seed,
     }
     for role, own in roles.items():
-        with blaming(role):
+        with error_context(role):
             identity |= _checked_model(own, chat, "model" if role == "policy" else f"{role}.model")
     return Inputs(roles, chat, train, validation, identity)
 
 
-def _checked_model(recipe: Recipe, chat: Chat, section: str) -> dict[str, Any]:
+def _checked_model(recipe: ResolvedRecipe, chat: Chat, section: str) -> dict[str, Any]:
     """Its part of the identity."""
     name, lora = recipe.model.name, recipe.model.lora
     if section != "model" and not chat.is_understood_by(Chat(hub.fetch(name), Data(chat_template=False))):

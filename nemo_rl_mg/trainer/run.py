@@ -9,18 +9,18 @@ from typing import Any, Self
 
 from nemo_rl_mg.algorithms.loss import imitation
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.config.algorithm import IMITATIONS
-from nemo_rl_mg.config.roles import blaming
+from nemo_rl_mg.config.roles import error_context
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.errors import InputError, RunError, StoppedEarly, WorkerDied
-from nemo_rl_mg.generation.episodes import Episodes
-from nemo_rl_mg.generation.generator import Generator
-from nemo_rl_mg.generation.samples import to_batch
-from nemo_rl_mg.models.resolve import longest_prompt
+from nemo_rl_mg.inference.generator import Generator
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.policy.launch import prepare_process
+from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rewards.pool import RewardPool
+from nemo_rl_mg.rollout.episodes import Episodes
+from nemo_rl_mg.rollout.samples import to_batch
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.tracking.trackers import Trackers
 from nemo_rl_mg.trainer import summaries
@@ -38,7 +38,9 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, recipe: Recipe, inputs: Inputs, directory: RunDirectory, terminal: Terminal, stopping: Stopping):
+    def __init__(
+        self, recipe: ResolvedRecipe, inputs: Inputs, directory: RunDirectory, terminal: Terminal, stopping: Stopping
+    ):
         self.recipe, self._inputs, self._directory = recipe, inputs, directory
         self._terminal, self._stopping, self.timing = terminal, stopping, Stopwatch()
         self.step = 0  # the last that is done
@@ -114,7 +116,9 @@ class Run:
 
     def _start(self, exits: ExitStack) -> None:
         recipe, inputs, stage = self.recipe, self._inputs, self._terminal.stage
-        rewards = exits.enter_context(RewardPool(recipe, self._directory.path / "logs/rewards.log"))
+        rewards = exits.enter_context(
+            RewardPool(recipe.rewards, recipe.scoring, self._directory.path / "logs/rewards.log")
+        )
         self._stopping.check()
         with stage("Starting Ray"):
             cluster = exits.enter_context(Cluster(recipe))
@@ -132,7 +136,7 @@ class Run:
             setting = f"{own.trainer_ranks} × {own.cluster.device}, {own.model.dtype}"
             if own.cluster.device == "cuda":
                 setting += f", {own.model.layer_spec} layers"
-            with stage(f"Starting the {role} ({setting})"), blaming(role):
+            with stage(f"Starting the {role} ({setting})"), error_context(role):
                 models[role] = exits.enter_context(Policy(own, cluster=cluster, role=role))
         self.models = Models(**models)
         self._peak_flops = self.models.policy.workers.call("peak_flops")[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_mg import files
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import DamagedCheckpoint, RunError
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.policy.handle import Policy
@@ -20,7 +20,7 @@ class Saving:
     """Each of the `trained` models has a folder of its name in a checkpoint."""
 
     def __init__(
-        self, recipe: Recipe, checkpoints: Checkpoints, trained: dict[str, Policy], stopping: Stopping
+        self, recipe: ResolvedRecipe, checkpoints: Checkpoints, trained: dict[str, Policy], stopping: Stopping
     ) -> None:
         self._recipe, self._checkpoints, self._trained, self._stopping = recipe, checkpoints, trained, stopping
         self._thread, self._abandoned = ThreadPoolExecutor(1), threading.Event()

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.prompts import Prompt
-from nemo_rl_mg.generation.episodes import Episodes
-from nemo_rl_mg.generation.protocol import Completion
-from nemo_rl_mg.generation.rollouts import Rollouts
-from nemo_rl_mg.generation.samples import Sample
+from nemo_rl_mg.inference.protocol import Completion
+from nemo_rl_mg.rollout.episodes import Episodes
+from nemo_rl_mg.rollout.samples import Sample
+from nemo_rl_mg.rollout.scheduler import Rollouts
 from nemo_rl_mg.trainer.engines import Engines
 from nemo_rl_mg.trainer.inputs import Inputs
 
@@ -29,7 +29,9 @@ class Source(Protocol):
 
 
 class Generated:
-    def __init__(self, recipe: Recipe, inputs: Inputs, position: int, engines: Engines, episodes: Episodes) -> None:
+    def __init__(
+        self, recipe: ResolvedRecipe, inputs: Inputs, position: int, engines: Engines, episodes: Episodes
+    ) -> None:
         self._engines, self._episodes, self._validation = engines, episodes, inputs.validation
         self._rollouts = Rollouts(recipe, episodes, inputs.train, position)
 
@@ -43,13 +45,13 @@ class Generated:
 
     def held_out(self, step: int, interrupt: Interrupt) -> list[list[Sample]]:
         async def play() -> Any:
-            return await asyncio.gather(*(self._episodes.play_group(prompt, step) for prompt in self._validation))
+            return await asyncio.gather(*(self._episodes.roll_out_group(prompt, step) for prompt in self._validation))
 
         return list(self._engines.run(step, play(), interrupt))
 
 
 class Demonstrations:
-    def __init__(self, recipe: Recipe, inputs: Inputs, position: int) -> None:
+    def __init__(self, recipe: ResolvedRecipe, inputs: Inputs, position: int) -> None:
         self._count, self._inputs, self.position = recipe.train.prompts_per_step, inputs, position
 
     def take(self, step: int, interrupt: Interrupt) -> tuple[list[Sample], dict[str, float]]:

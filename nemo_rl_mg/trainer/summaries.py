@@ -8,10 +8,10 @@ from typing import Any
 
 from nemo_rl_mg.algorithms import mismatch
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.errors import RunError
-from nemo_rl_mg.generation.samples import Sample
+from nemo_rl_mg.rollout.samples import Sample
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def prefixed(prefix: str, metrics: Metrics) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def usable(samples: list[Sample], recipe: Recipe) -> list[Sample]:
+def usable(samples: list[Sample], recipe: ResolvedRecipe) -> list[Sample]:
     """Those that have a reward, if there is one. Too many failures end the run."""
     if samples and not recipe.has_rewards:
         return samples
@@ -85,7 +85,7 @@ def update_metrics(batch: Batch, updates: list[Metrics], critic_updates: list[Me
     return metrics
 
 
-def speed_metrics(batch: Batch, flops: float, seconds: Metrics, recipe: Recipe, peak: float | None) -> Metrics:
+def speed_metrics(batch: Batch, flops: float, seconds: Metrics, recipe: ResolvedRecipe, peak: float | None) -> Metrics:
     rate = flops / seconds["training"] / recipe.trainer_ranks
     return {
         "tokens_per_second_per_device": len(batch.tokens) / seconds["total_step_time"] / recipe.devices,
@@ -93,7 +93,7 @@ def speed_metrics(batch: Batch, flops: float, seconds: Metrics, recipe: Recipe, 
     } | ({"mfu": rate / peak} if peak else {})
 
 
-def group_metrics(groups: list[list[Sample]], recipe: Recipe) -> Metrics:
+def group_metrics(groups: list[list[Sample]], recipe: ResolvedRecipe) -> Metrics:
     k, rows = recipe.validation.samples_per_prompt, []
     for group in groups:
         if rewards := [sample.reward for sample in group if sample.reward is not None]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nemo_rl_mg.config import RecipeSource, load_recipe
 from nemo_rl_mg.errors import InputError, WorkerDied
-from nemo_rl_mg.models.resolve import resolve
-from nemo_rl_mg.planning.plan import warn_unless_it_fits
+from nemo_rl_mg.resolve.memory.plan import warn_unless_it_fits
+from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.stopping import Stopping

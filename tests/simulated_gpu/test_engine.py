@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.distributed.transport import Sender
-from nemo_rl_mg.generation.worker import GeneratorWorker
+from nemo_rl_mg.inference.worker import GeneratorWorker
+from nemo_rl_mg.weight_sync.transport import Sender
 from tests.support import agreement, engines, oracle
 from tests.support.layouts import BFLOAT16_LOGPROBS
 from tests.support.ranks import run_ranks

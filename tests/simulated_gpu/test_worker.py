@@ -298,7 +298,7 @@ def test_the_log_prob_kernel_keeps_to_the_device_under_every_filter():
 @BOTH_SPECS
 def test_the_benchmark_of_the_layer_specs_runs(tmp_path, layer_spec):
     from benchmarks import layer_specs
-    from nemo_rl_mg.rehearsal.shrinking import small_config
+    from nemo_rl_mg.commands.rehearse.shrinking import small_config
 
     folders = layer_specs.write_models(
         tmp_path, [small_config(layer_specs.COMMON | one) for one in layer_specs.MODELS.values()]

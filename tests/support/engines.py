@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from nemo_rl_mg.config import Sampling
-from nemo_rl_mg.distributed.transport import Sender
-from nemo_rl_mg.generation.protocol import Request
-from nemo_rl_mg.generation.worker import GeneratorWorker, engine_class
+from nemo_rl_mg.inference.protocol import Request
+from nemo_rl_mg.inference.worker import GeneratorWorker, engine_class
+from nemo_rl_mg.weight_sync.transport import Sender
 from tests.support import oracle
 
 IDS = itertools.count()
@@ -71,7 +71,7 @@ def vllm_config(recipe, has_triton=False):
     from vllm import EngineArgs
     from vllm.config import vllm as config_module
 
-    from nemo_rl_mg.generation.vllm_engine import USAGE, engine_arguments
+    from nemo_rl_mg.inference.vllm_engine import USAGE, engine_arguments
 
     with patch.object(config_module, "HAS_TRITON", has_triton):
         return EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config(USAGE)
@@ -121,7 +121,7 @@ LOADABLE = {
 
 def left_unloaded(recipe, weights):
     """vLLM's own model, never run: the parameters that its loader does not name, or leaves a NaN in."""
-    worker_for(recipe.but(generation=recipe.generation.but(backend="transformers", vllm={})))
+    worker_for(recipe.replace(generation=recipe.generation.replace(backend="transformers", vllm={})))
     engine_class(recipe)
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
@@ -130,7 +130,7 @@ def left_unloaded(recipe, weights):
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from nemo_rl_mg.generation.vllm_engine import engine_arguments, loadable
+    from nemo_rl_mg.inference.vllm_engine import engine_arguments, loadable
 
     config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts

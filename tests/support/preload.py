@@ -15,5 +15,5 @@ if device != "cuda":  # CUDA can't be forked once it has started
     importlib.import_module("nemo_rl_mg.policy.worker")
 importlib.import_module("tests.support.workers")
 if device == "cpu":
-    importlib.import_module("nemo_rl_mg.generation.transformers_engine")
+    importlib.import_module("nemo_rl_mg.inference.transformers_engine")
 gc.freeze()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from nemo_rl_mg.slurm import script
+from nemo_rl_mg.commands.submit import script
 from tests.support import runs
 from tests.support.models import save_model
 

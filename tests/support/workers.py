@@ -3,8 +3,8 @@
 import torch
 
 from nemo_rl_mg.config import load_recipe
-from nemo_rl_mg.models.resolve import resolve
 from nemo_rl_mg.policy import microbatch
+from nemo_rl_mg.resolve.recipe import resolve
 from tests.support import oracle
 from tests.support.ranks import run_ranks
 

@@ -17,7 +17,7 @@ right = loop.with_advantages
 loop.with_advantages = lambda *inputs: (batch := right(*inputs)).with_token_fields(advantages=-batch["advantages"])
 """,
     "only the first weights are sent": """
-from nemo_rl_mg.generation.generator import Generator
+from nemo_rl_mg.inference.generator import Generator
 send = Generator.load_from
 Generator.load_from = lambda self, trainers, version: version or send(self, trainers, version)
 Generator.sleep = lambda self: None

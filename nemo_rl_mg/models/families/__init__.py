@@ -7,7 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.shape import Shape, transformer_shape
 
 # Values of config.json that Megatron's model would otherwise ignore, in any family.
@@ -48,3 +50,11 @@ def family_of(config: dict[str, Any]) -> Family:
                 f"model.name: its config.json has {key} {json.dumps(values[key])}. Only {choices} can be trained."
             )
     return family
+
+
+def shape_of(recipe: Recipe) -> Shape:
+    config = hub.read_config(recipe.model.name)
+    try:
+        return family_of(config).shape(config)
+    except KeyError as error:
+        raise InputError(f"model.name: its config.json has no {error.args[0]}.") from error

@@ -1,0 +1,1 @@
+"""What stands beside training: a package or a module for each command."""

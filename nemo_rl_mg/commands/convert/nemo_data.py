@@ -1,0 +1,136 @@
+"""NeMo-RL's named data sets and prompt files."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from nemo_rl_mg.commands.convert.reading import read_text
+from nemo_rl_mg.commands.convert.source import Source
+from nemo_rl_mg.commands.convert.values import flatten, under
+from nemo_rl_mg.errors import InputError
+
+
+class DataSet(NamedTuple):
+    name: str
+    split: str
+    prompt: str | None = None  # columns
+    answer: str | None = None
+
+
+DATA_SETS = {
+    "OpenMathInstruct-2": DataSet("nvidia/OpenMathInstruct-2", "train_1M"),
+    "DeepScaler": DataSet("agentica-org/DeepScaleR-Preview-Dataset", "train"),
+    "DAPOMath17K": DataSet("BytedTsinghua-SIA/DAPO-Math-17k", "train"),
+    "DAPOMathAIME2024": DataSet("BytedTsinghua-SIA/AIME-2024", "train"),
+    "AIME2024": DataSet("HuggingFaceH4/aime_2024", "train"),
+    "gsm8k": DataSet("openai/gsm8k:main", "train"),
+    "ResponseDataset": DataSet("", "", "input", "output"),
+}
+ROWS = {"nvidia/OpenMathInstruct-2@train_1M": 1_000_000, "BytedTsinghua-SIA/DAPO-Math-17k@train": 1_791_700}
+USUAL_PROMPT_FILE = "examples/prompts/cot.txt"
+STAND_IN = "{prompt}\n\nReason step by step, and put your final answer in \\boxed{}."
+
+
+def translate(source: Source, file: Path) -> int | None:
+    """Gives the number of rows to train on, where that is known."""
+    train, validation = _entries(source, "data.train"), _entries(source, "data.validation")
+    if not train:
+        source.refuse("data.train", "it is required")
+        return None
+    shared: dict[str, str | None] = {}
+    for role, entries in (("train", train), ("validation", validation)):
+        names = [_data_set(source, entry, shared) for entry in entries]
+        source.set(f"data.{role}", names[0] if len(names) == 1 else names or None, f"data.{role}")
+    source.set_all("data", prompt_column=shared["input_key"], answer_column=shared["output_key"])
+    source.set("data.prompt_template", _template(source, _key(source, train[0], "prompt_file"), file))
+    source.set("data.system_prompt", _prompt_file(source, _key(source, train[0], "system_prompt_file"), file))
+    for name in under(source.given, options := "policy.tokenizer.chat_template_kwargs"):
+        source.carry(f"{options}.{name}", f"data.chat_template_options.{name}")
+    source.notes.append(
+        "The reward is our `math`, 1 or 0. It finds and compares the final answer in its own way, so a few grades "
+        "may differ. A prompt that is too long is replaced by another, not masked."
+    )
+    held_out = max(source.number(_key(source, entry, "split_validation_size")) for entry in train)
+    if held_out:
+        source.notes.append("No rows are split off for validation. Put held-out prompts in data.validation.")
+    if validation:
+        _validation(source)
+    rows = ROWS.get(str(source.ours["data.train"]))
+    return rows and round(rows * (1 - held_out) if held_out < 1 else rows - held_out)
+
+
+def _entries(source: Source, key: str) -> list[str]:
+    """A list of data sets becomes numbered sections."""
+    if not isinstance(listed := source.given.get(key), list):
+        return [key] if under(source.given, key) else []
+    del source.given[key]
+    source.given |= flatten(dict(enumerate(listed)), key)
+    return [f"{key}.{number}" for number in range(len(listed))]
+
+
+def _key(source: Source, entry: str, name: str) -> str:
+    return f"{entry}.{name}" if f"{entry}.{name}" in source.given else f"data.default.{name}"
+
+
+def _data_set(source: Source, entry: str, shared: dict[str, str | None]) -> str:
+    known = source.choice(_key(source, entry, "dataset_name"), DATA_SETS)
+    for name, default in (
+        ("input_key", known.prompt),
+        ("output_key", known.answer),
+        ("prompt_file", None),
+        ("system_prompt_file", None),
+    ):
+        value = source.text(key := _key(source, entry, name), default) or None
+        if shared.setdefault(name, value) != value:
+            source.refuse(f"{entry}.{name}", "all data sets are read in one way here", shared[name])
+    if not (name := known.name or source.text(key := _key(source, entry, "data_path"))):
+        source.refuse(key, "it is required")
+    split = source.text(_key(source, entry, "split")) or known.split
+    subset = source.text(_key(source, entry, "subset"))
+    is_file = name.endswith((".json", ".jsonl", ".parquet", ".csv"))
+    return name if is_file else f"{name}{subset and ':' + subset}@{split or 'train'}"
+
+
+def _template(source: Source, key: str, file: Path) -> str | None:
+    if source.text(key) == USUAL_PROMPT_FILE and not _find(USUAL_PROMPT_FILE, file):
+        source.notes.append(
+            f"{USUAL_PROMPT_FILE} was not found, so data.prompt_template asks for the same in other words. Convert "
+            "the recipe inside its NeMo-RL checkout to get the exact ones."
+        )
+        return STAND_IN
+    if (text := _prompt_file(source, key, file)) is None:
+        return None
+    parts = [part.replace("\0", "{").replace("\1", "}") for part in _unescaped(text).replace("{0}", "{}").split("{}")]
+    if len(parts) < 2:
+        source.refuse(key, "the file must have {} in it, where the problem goes")
+    return "{prompt}".join(parts)
+
+
+def _unescaped(text: str) -> str:
+    """Sets aside the doubled braces of a format string. No text that was read has these two characters."""
+    return text.replace("{{", "\0").replace("}}", "\1")
+
+
+def _prompt_file(source: Source, key: str, file: Path) -> str | None:
+    if not (name := source.text(key)):
+        return None
+    try:
+        return read_text(_find(name, file) or Path(name))
+    except InputError as error:
+        source.refuse(key, str(error).removesuffix("."), None)
+        return None
+
+
+def _find(name: str, file: Path) -> Path | None:
+    """NeMo-RL runs at the top of its checkout, which is some folder above the recipe."""
+    paths = (folder / name for folder in (Path(), *file.absolute().parents))
+    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 (pathlib raises on a long name)
+
+
+def _validation(source: Source) -> None:
+    period = source.number("grpo.val_period")
+    source.set("validation.every", period if period > 0 else source.count("grpo.max_num_steps"), "grpo.val_period")
+    source.carry("grpo.val_num_generations_per_prompt", "validation.samples_per_prompt")
+    for name in ("temperature", "top_p", "top_k"):
+        source.carry(f"policy.generation.val_{name}", f"validation.{name}")
+    source.notes.append("Each validation takes every prompt once. There is also one at the start and one at the end.")

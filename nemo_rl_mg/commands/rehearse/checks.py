@@ -1,0 +1,152 @@
+"""The rehearsal: each check builds on those before it, and the first failure ends it."""
+
+import asyncio
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from nemo_rl_mg import trainer
+from nemo_rl_mg.commands.rehearse import divergence, oracle
+from nemo_rl_mg.commands.rehearse.machine import CANNOT_CHECK, Machine
+from nemo_rl_mg.commands.rehearse.shrinking import small_config, small_recipe
+from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.roles import recipe_of
+from nemo_rl_mg.errors import InputError, RunError, printable
+from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.families import family_of, tested_families
+from nemo_rl_mg.models.layout import describe
+from nemo_rl_mg.models.random_weights import write_random_model
+from nemo_rl_mg.resolve.memory.plan import make_plan
+from nemo_rl_mg.resolve.recipe import resolve
+from nemo_rl_mg.rewards.calling import RewardInput
+from nemo_rl_mg.rewards.pool import RewardPool
+from nemo_rl_mg.trainer.directory import read_metrics
+from nemo_rl_mg.trainer.inputs import read_inputs
+
+# For each dtype, the most by which log-probs may differ: on average, and at any one token.
+MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.04}
+WORST_GAP = {"float32": 1e-3, "bfloat16": 1.0}
+
+
+class Rehearsal:
+    def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
+        self._recipe, self._machine = recipe, Machine(device)
+        self._folder = Path(tempfile.mkdtemp(prefix="rehearsal-"))
+        self._run, self._rows, self._notes = self._folder / "run", dict[str, str](), list[str]()
+
+    def perform(self) -> Exception | None:
+        """Returns the failure. Its files are kept if workers have written logs."""
+        checks: dict[str, Callable[[], str]] = {
+            "layout": self._layout,
+            "memory": self._memory,
+            "data": self._data,
+            "reward": self._reward,
+            "train, save, export": self._first_step,
+            "resume, sync, train": self._second_step,
+            "log-probs": self._logprobs,
+        }
+        self._rows, failure = {name: f"-     {name}" for name in checks}, None
+        try:
+            with self._machine.set_up():
+                for name, check in checks.items():
+                    try:
+                        self._rows[name] = f"pass  {name:21}{check()}"
+                    except (InputError, RunError) as error:
+                        self._rows[name], failure = f"FAIL  {name:21}{str(error).splitlines()[0]}", error
+                        break
+        finally:
+            if not (failure and (self._run / "logs").exists()):
+                shutil.rmtree(self._folder)
+        return failure
+
+    def __str__(self) -> str:
+        return "\n".join(["", *self._rows.values(), "", *self._notes, CANNOT_CHECK[self._machine.device]])
+
+    def _layout(self) -> str:
+        self._machine.devices()  # there may be none
+        self._resolved = resolve(self._recipe, here=False)
+        return describe(self._recipe)
+
+    def _memory(self) -> str:
+        if not (plan := make_plan(self._resolved)).fits:
+            raise InputError(f"{plan.verdict()} `plan` says what would.")
+        return plan.verdict()
+
+    def _data(self) -> str:
+        for seed, role in enumerate(self._recipe.roles):
+            name = recipe_of(role, self._recipe).model.name
+            if not family_of(config := hub.read_config(name)).is_tested:
+                only = "A rehearsal shrinks only" if self._machine.has_gpus else "A CPU runs only"
+                raise InputError(f"{name} can't be rehearsed. {only} {', '.join(tested_families())}.")
+            write_random_model(self._folder / role, small_config(config, self._machine), hub.side_files(name), seed)
+        self._small, unchecked = small_recipe(self._recipe, self._folder, self._machine)
+        inputs = read_inputs(resolve(self._small))
+        self._prompt = prompt = inputs.train.draw(0)
+        text = inputs.chat.tokenizer.decode(prompt.ids.tolist())
+        shown = map(printable, text.split("\n"))
+        self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
+        self._notes += [f"Not checked: {what}." for what in unchecked]
+        answer = inputs.chat.decode(prompt.turns[0]) if prompt.turns else prompt.example.answer
+        return f"{len(inputs.train.dataset):,} rows. The first answer is {answer!r:.40}."
+
+    def _reward(self) -> str:
+        """On the row's own answer, which a random model would never give."""
+        if not self._recipe.rewards:
+            return "The environment gives it." if self._recipe.has_rewards else "There is none."
+        example, text = self._prompt.example, f"\\boxed{{{self._prompt.example.answer}}}"
+        reply = text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
+        case = RewardInput(
+            example.row, example.prompt, example.answer, example.source, text, reply, self._prompt.ids[:1]
+        )
+        with RewardPool(self._small.rewards, resolve(self._small).scoring, self._folder / "rewards.log") as pool:
+            (outcome,) = asyncio.run(pool.score([case]))
+        if outcome.failure:
+            lines = outcome.failure.strip().splitlines()
+            raise InputError(f"{lines[0].partition('Traceback')[0].strip()} {lines[-1] * (len(lines) > 1)}")
+        return f"{text:.50} gets {outcome.score}."
+
+    def _first_step(self) -> str:
+        trainer.train(self._small, ["train.steps=1"])
+        shutil.copytree(self._run / "hf", self._folder / "first")
+        resolved, summary = resolve(self._small), describe(self._small)
+        if self._machine.has_gpus:
+            summary += f", {resolved.model.layer_spec} layers in {resolved.model.dtype}"
+        if self._recipe.generates:
+            self._check_agreement(step=1)
+            summary += f", with {resolved.generation.backend}"
+        return summary
+
+    def _second_step(self) -> str:
+        trainer.train(self._small, ["train.steps=2"])
+        if not self._recipe.generates:
+            return "There is no generator."
+        return f"token_mult_prob_error is {self._check_agreement(step=2):.6f}."
+
+    def _check_agreement(self, step: int) -> float:
+        """Returns the largest error so far."""
+        error = max(row.get("train/token_mult_prob_error", 1) for row in read_metrics(self._run))
+        if not error < 1 + MEAN_GAP[self._small.model.dtype]:
+            where = divergence.explain(self._small, step)
+            raise RunError(f"The trainer and the generator disagree: token_mult_prob_error is {error:.4f}. {where}")
+        return error
+
+    def _logprobs(self) -> str:
+        """The second step's samples must come from the first step's export, and not from the initial weights."""
+        initial, dtype = self._folder / "policy", self._small.model.dtype
+        fresh, stale = (oracle.compare(self._small, 2, [initial, model]) for model in (self._folder / "first", initial))
+        tokens = len(fresh.gaps) + fresh.left_out
+        if not len(fresh.gaps):
+            raise RunError(f"All {tokens} tokens are at the edge of their top-k or top-p set, so none can be compared.")
+        mean, worst = fresh.gaps.mean().item(), fresh.gaps.max().item()
+        if not (mean < MEAN_GAP[dtype] and worst < WORST_GAP[dtype]):
+            raise RunError(
+                f"They are up to {worst:.1e} from those that transformers gets from the export, {mean:.1e} on average."
+            )
+        moved = stale.gaps.mean().item()
+        if not moved > max(2 * mean, MEAN_GAP["float32"]):
+            raise RunError("The first step did not change them.")
+        summary = f"Within {worst:.6f} of transformers' on the export. The first step moved them by {moved:.2f}."
+        if self._recipe.generation.top_k or self._recipe.generation.top_p < 1:
+            summary += f" Left out: {fresh.left_out} of {tokens} tokens, at the edge of their top-k or top-p set."
+        return summary

@@ -1,5 +1,0 @@
-"""From a NeMo-RL recipe or a verl script to one of ours."""
-
-from nemo_rl_mg.convert.conversion import convert
-
-__all__ = ["convert"]

@@ -1,1 +1,0 @@
-"""Engines that sample, the workers that hold them, and the episodes that they play."""

@@ -1,0 +1,190 @@
+"""One rank of a vLLM engine. Each rank is a process of ours, and all run the same scheduler on the same requests."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
+from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+
+from nemo_rl_mg.compat import vllm_cpu
+from nemo_rl_mg.compat.vllm_reload import begin_reload
+from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.inference import kept_sets
+from nemo_rl_mg.inference.protocol import KEPT_MARGIN, Completion, Request
+from nemo_rl_mg.models.families import shape_of
+
+USAGE = UsageContext.LLM_CLASS  # for the batch limits of `vllm.LLM`, which vLLM sizes by the device
+HYBRID_SEQUENCES = 128
+
+
+def engine_arguments(recipe: ResolvedRecipe, folder: Path) -> dict[str, Any]:
+    generation, longest, is_hybrid = recipe.generation, recipe.data.max_prompt_tokens, shape_of(recipe).is_hybrid
+    arguments = {
+        "model": str(folder),
+        "load_format": "dummy",  # the trainer sends the first weights too
+        "dtype": recipe.model.dtype,
+        "seed": recipe.train.seed % 2**32,
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # not the model's own sampling defaults
+        "distributed_executor_backend": "external_launcher",
+        "tensor_parallel_size": generation.tensor_parallel,
+        "data_parallel_size": generation.data_parallel,
+        "enable_expert_parallel": generation.expert_parallel,
+        "max_model_len": longest + generation.max_new_tokens if longest else -1,  # −1: what the cache can hold
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": (generation.top_k or 0) + KEPT_MARGIN,
+        "enable_return_routed_experts": generation.replay_routes,
+        "disable_log_stats": True,
+    }
+    if is_hybrid:
+        arguments |= {"mamba_ssm_cache_dtype": "float32"}
+    if recipe.cluster.device == "cpu":
+        arguments |= vllm_cpu.engine_options(is_hybrid)
+    else:
+        arguments |= {
+            "enable_sleep_mode": not generation.dedicated_devices,
+            "gpu_memory_utilization": generation.memory_share,
+            "moe_backend": "triton",
+        }
+        if is_hybrid:
+            # vLLM won't capture its CUDA graphs with fewer Mamba cache blocks than sequences. A block can take tens of
+            # megabytes, so its default of up to 1,024 may not fit, and it counts them only once the model is loaded.
+            arguments |= {"max_num_seqs": HYBRID_SEQUENCES}
+    if generation.data_parallel > 1:
+        arguments |= {"async_scheduling": False}  # a step without tokens would leave the other ranks waiting
+    arguments |= generation.vllm
+    head = {"head_dtype": "float32" if recipe.model.float32_head else "model"}
+    arguments |= {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
+    if "return_sampling_mask" not in arguments:
+        arguments |= {"return_sampling_mask": _can_use_sampling_mask(recipe, arguments)}
+    return arguments
+
+
+def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) -> bool:
+    """Whether vLLM can report kept sets itself, which spares it a sorted top-k of log-probs for each token."""
+    if not recipe.generation.replay_kept_set:
+        return False
+    # The option is the whole engine's, which then refuses any request without a top-k. Greedy ones are given a top-1.
+    if recipe.validation.temperature > 0 and not recipe.validation.top_k:
+        return False
+    # Only vLLM's own config knows its model runner. Making one changes the nested options, hence the copy.
+    config = EngineArgs(**copy.deepcopy(arguments)).create_engine_config(USAGE)
+    return bool(
+        config.use_v2_model_runner
+        and config.speculative_config is None
+        and not config.model_config.is_diffusion
+        and not config.parallel_config.enable_batch_sharded_sampling
+    )
+
+
+def loadable(names: Iterable[str]) -> set[str]:
+    """Parameters, as all of vLLM's loaders would name them. It works out FP8's scales and two of latent attention's."""
+    derived = (".W_UV", ".W_UK_T", "_scale", "_scale_inv")
+    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith(derived)}
+
+
+class VllmEngine:
+    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int]) -> None:
+        self._stop_ids, self._records = sorted(stop_ids), recipe.generation.replay_kept_set
+        os.environ.update(RANK=str(torch.distributed.get_rank()), WORLD_SIZE=str(torch.distributed.get_world_size()))
+        self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)), USAGE)
+        self.model = self._engine.apply_model(lambda model: model)[0]
+        if recipe.cluster.device == "cpu":
+            vllm_cpu.mend_experts(self.model)
+        self.config = self._engine.model_config.hf_text_config
+        self._kept_widths: dict[int, int] = {}  # of each unfinished request's `kept_ids`; 0 if it records none
+
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            if len(request.prompt) + request.max_new_tokens > (longest := self._engine.model_config.max_model_len):
+                raise InputError(f"vLLM has room for sequences of {longest} tokens. Set data.max_prompt_tokens to fit.")
+            self._kept_widths[request.id] = self._kept_width(request)
+            prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
+            self._engine.add_request(str(request.id), prompt, self._sampling_parameters(request))
+
+    def has_work(self) -> bool:
+        return bool(self._engine.has_unfinished_requests())
+
+    def step(self) -> list[Completion]:
+        return [self._completion(int(output.request_id), output.outputs[0]) for output in self._engine.step()]
+
+    def begin_load(self) -> dict[int, int]:
+        self._engine.reset_prefix_cache(reset_running_requests=True)
+        self._unloaded = loadable(name for name, _ in self.model.named_parameters())
+        self._has_experts_in_place = begin_reload(self.model)
+        states = self._engine.output_processor.request_states.values()
+        return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
+
+    @torch.no_grad()
+    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        with set_current_vllm_config(self._engine.vllm_config):
+            # Copies, since vLLM holds on to a layer's tensors until it has them all.
+            loaded = self.model.load_weights(
+                (name, tensor if self._has_experts_in_place and ".experts." in name else tensor.clone())
+                for name, tensor in weights
+            )
+        self._unloaded -= loadable(loaded)
+
+    @torch.no_grad()
+    def end_load(self) -> None:
+        with set_current_vllm_config(self._engine.vllm_config):
+            finalize_layerwise_reload(self.model, self._engine.model_config)
+        if self._unloaded:
+            raise RunError(f"The engine's {min(self._unloaded)} was not loaded.")
+
+    def sleep(self) -> None:
+        self._engine.sleep(level=2, mode="keep")
+
+    def wake(self, part: str) -> None:
+        self._engine.wake_up([part])
+
+    @property
+    def _has_sampling_mask(self) -> bool:
+        return bool(self._engine.model_config.return_sampling_mask)
+
+    def _kept_width(self, request: Request) -> int:
+        if not (self._records and request.is_trained):
+            return 0
+        return min((request.sampling.top_k or 0) + KEPT_MARGIN, self.config.vocab_size)
+
+    def _sampling_parameters(self, request: Request) -> SamplingParams:
+        temperature, top_k, top_p = request.sampling.temperature, request.sampling.top_k or 0, request.sampling.top_p
+        if self._has_sampling_mask and temperature == 0:
+            temperature, top_k, top_p = 1.0, 1, 1.0  # it refuses greedy requests, and this too takes the likeliest
+        return SamplingParams(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            ignore_eos=True,
+            stop_token_ids=self._stop_ids,
+            logprobs=0 if self._has_sampling_mask else self._kept_width(request),  # 0: the sampled token's alone
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+
+    def _completion(self, id_: int, output: Any) -> Completion:
+        ids = np.array(output.token_ids, np.int32)
+        # For each token: itself, and then the likeliest.
+        logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(len(ids), -1)
+        width = self._kept_widths.pop(id_)
+        if width == 0:
+            kept = None
+        elif self._has_sampling_mask:
+            kept = kept_sets.from_sampling_mask(output.sampling_mask.token_ids, width)
+        else:
+            top_ids = np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)
+            kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
+        return Completion(id_, ids, logprobs[:, 0].copy(), ids[-1] in self._stop_ids, kept, output.routed_experts)

@@ -1,0 +1,80 @@
+"""Refuses settings that this model, these layers or this engine can't honour."""
+
+import logging
+
+from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.families import family_of, shape_of, tested_families
+from nemo_rl_mg.models.fp8 import check_fp8
+
+log = logging.getLogger(__name__)
+
+
+def check_settings(recipe: ResolvedRecipe) -> None:
+    _check_family(recipe)
+    check_fp8(recipe, recipe.model.uses_transformer_engine)
+    _check_lora(recipe)
+    _check_generation(recipe)
+    if recipe.train.share_prompts and not can_share_prompts(recipe):
+        raise InputError("train.share_prompts needs train.packing and parallel.context=1. Set it to auto.")
+
+
+def can_share_prompts(recipe: ResolvedRecipe) -> bool:
+    return recipe.train.packing and recipe.parallel.context == 1
+
+
+def _check_family(recipe: ResolvedRecipe) -> None:
+    config = hub.read_config(recipe.model.name)
+    if family_of(config).is_tested:
+        return
+    if not recipe.model.uses_transformer_engine:
+        raise InputError(
+            f"model.name: {config.get('model_type')} models need a GPU and Transformer Engine. "
+            f"These run anywhere: {', '.join(tested_families())}."
+        )
+    log.warning("%s models are untested here. Watch train/token_mult_prob_error.", config.get("model_type"))
+
+
+def _check_lora(recipe: ResolvedRecipe) -> None:
+    lora = recipe.model.lora
+    if lora is None:
+        return
+    if lora.rank % recipe.parallel.tensor:
+        raise InputError(f"parallel.tensor must divide model.lora.rank, {lora.rank}.")
+    if recipe.parallel.fully_sharded:
+        raise InputError("model.lora can't be used with parallel.fully_sharded.")
+    if recipe.model.megatron.get("gradient_accumulation_fusion"):
+        raise InputError("model.lora can't be used with model.megatron.gradient_accumulation_fusion.")
+    if "experts" not in lora.targets:
+        return
+
+    # Megatron's hybrid layer spec has grouped products, whatever the options say.
+    is_hybrid_moe = hub.read_config(recipe.model.name).get("model_type") == "nemotron_h" and shape_of(recipe).experts
+    obstacles = {
+        "parallel.expert_tensor": recipe.parallel.expert_tensor > 1,
+        "model.megatron.moe_grouped_gemm": recipe.model.megatron.get("moe_grouped_gemm"),
+        "Transformer Engine's layers for this family": recipe.model.uses_transformer_engine and is_hybrid_moe,
+    }
+    for obstacle, holds in obstacles.items():
+        if holds:
+            raise InputError(f"model.lora.targets has experts, which can't have adapters with {obstacle}.")
+
+
+def _check_generation(recipe: ResolvedRecipe) -> None:
+    generation = recipe.generation
+    needs_vllm = generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
+    if needs_vllm and generation.backend != "vllm":
+        raise InputError(
+            "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
+        )
+    has_routes = recipe.generates and generation.backend == "vllm" and shape_of(recipe).experts > 0
+    if generation.replay_routes and not has_routes:
+        raise InputError("generation.replay_routes needs an MoE and generation.backend=vllm. Set it to auto.")
+    if generation.replay_kept_set and not generation.top_k:
+        raise InputError("generation.replay_kept_set needs generation.top_k. Set it to auto.")
+    if generation.replay_routes and recipe.model.megatron.get("moe_router_fusion"):
+        raise InputError(
+            "model.megatron.moe_router_fusion can't be used with generation.replay_routes: the fused router always "
+            "chooses its own experts. Turn one of them off."
+        )

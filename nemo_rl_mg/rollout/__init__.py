@@ -1,0 +1,1 @@
+"""From prompts to scored episodes. It sees the engines only through `protocol.Engines`."""

@@ -1,0 +1,65 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nemo_rl_mg.commands.report.charts import HEIGHT, WIDTH, Line, draw
+from nemo_rl_mg.commands.report.page import render
+from tests.support import runs
+
+HOSTILE = '</pre><script>alert(1)</script><img src="x">&amp; {{ 1 + 1 }}'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def write_run(folder, lr=1e-6, text="4"):
+    (folder / "rollouts").mkdir(parents=True)
+    (folder / "recipe.yaml").write_text(json.dumps({"model": {"name": text}, "optimizer": {"lr": lr, "eps": 1}}))
+    rows = [{"step": 0, "validation/reward": 0.0}, {"step": 1, "train/reward": None, "train/expert_load_max": 1.5}]
+    rows.append({"step": 2, "train/reward": 0.5, "timing/train/generation": 3.0})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 3, "tr')
+    sample = {"group": 0, "prompt": text, "response": text + "\ud800", "reward": None, "finished": True}
+    (folder / "rollouts/step_000002.jsonl").write_text(json.dumps(sample) + "\n")
+    return folder
+
+
+def test_text_stays_text_and_the_page_needs_no_other_file(tmp_path):
+    page = Page(render([write_run(tmp_path / "<b>run", text=HOSTILE)]))
+    assert page.text.count(HOSTILE) == 3 and "<b>run" in page.text
+    assert not page.tags & {"script", "img", "link", "b"} and not page.attributes & {"src", "href"}
+
+
+def test_a_comparison_lists_the_keys_that_differ(tmp_path):
+    first, second = write_run(tmp_path / "a/run"), write_run(tmp_path / "b/run", lr=2e-6)
+    assert runs.command("report", first, second).stdout.strip() == str(first / "report.html")
+    text = Page((first / "report.html").read_text()).text
+    assert all(part in text for part in ("a/run", "b/run", "optimizer.lr", "Expert load", "generation 3.0 s"))
+    assert "optimizer.eps" not in text
+
+
+@pytest.mark.parametrize("damaged", ["metrics.jsonl", "recipe.yaml", "rollouts/step_000002.jsonl"])
+def test_a_damaged_file_is_named(tmp_path, damaged):
+    (write_run(tmp_path) / damaged).write_text("{[\n")
+    assert damaged in runs.command("report", tmp_path, status=2).stderr
+
+
+@given(st.lists(st.floats(-(2.0**40), 2.0**40, width=32), min_size=1), st.sampled_from([1, 500]))
+def test_every_point_is_drawn_inside_its_chart(values, repeats):
+    svg = draw([Line("", "red", list(enumerate(values * repeats)))])
+    points = [tuple(map(float, point.split(","))) for point in re.search(r'points="(.*?)"', svg)[1].split()]
+    assert 0 < len(points) <= 400 and all(0 < x < WIDTH and 0 < y < HEIGHT for x, y in points)

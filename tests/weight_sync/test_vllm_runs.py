@@ -1,0 +1,109 @@
+"""Whole runs on real vLLM. The updates are so large that an engine with old weights would fail them."""
+
+import pytest
+import torch
+
+import nemo_rl_mg
+from nemo_rl_mg.inference import replica
+from nemo_rl_mg.inference.worker import start_worker
+from tests.support import offline, runs
+
+SAMPLING = "generation.temperature=0.8 generation.top_p=0.9 generation.top_k=50"
+SHARED, DEDICATED = "cluster.devices_per_node=2", "cluster.devices_per_node=4 generation.dedicated_devices=2"
+slow = pytest.mark.slow
+
+
+def train(folder, model, settings, **options):
+    steps = runs.train(runs.write_recipe(folder, model), "generation.backend=vllm", *settings.split(), **options)
+    assert max(row["train/token_mult_prob_error"] for row in steps) < 1.001
+    assert steps[-1]["train/reward"] > steps[0]["train/reward"]
+    return steps
+
+
+def test_a_dedicated_engine_gets_each_update_by_broadcast_and_tries_no_other_address(small_model, tmp_path):
+    prefix = [*offline.PREFIX, tmp_path / "attempts"] if offline.is_possible() else []
+    train(
+        tmp_path,
+        small_model("nemotron_h"),
+        f"{SHARED} generation.dedicated_devices=1 generation.temperature=0.6",
+        prefix=prefix,
+    )
+    assert not prefix or (tmp_path / "attempts").read_text() == "0"
+
+
+def start_forgetful_worker(*arguments):
+    """On a CPU, sleep loses nothing. This one loses what a GPU's would."""
+    worker = start_worker(*arguments)
+    engine, sleep = worker.engine, worker.engine.sleep
+    engine.sleep = lambda: [sleep(), *(parameter.data.fill_(torch.nan) for parameter in engine.model.parameters())]
+    return worker
+
+
+def test_an_engine_that_shares_devices_never_generates_with_what_sleep_left(small_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(replica, "start_worker", start_forgetful_worker)
+    recipe = runs.write_recipe(tmp_path, small_model("qwen3_moe"), algorithm={"loss": "loss.py:once_not_finite"})
+    (tmp_path / "loss.py").write_text(
+        "def once_not_finite(scores, batch):\n"
+        "    return -batch['advantages'] * scores.logprobs * (float('nan') if 4 <= batch.groups[0] < 8 else 1)\n"
+    )
+    settings = (
+        f"generation.backend=vllm {SHARED} parallel.tensor=2 parallel.expert=2 generation.offload=true {SAMPLING}"
+    )
+    steps = runs.steps_of(nemo_rl_mg.train(recipe, [*settings.split(), "validation.every=2", "train.steps=4"]))
+    assert [row["train/skipped_updates"] for row in steps] == [0, 1, 0, 0]
+    assert max(row["train/token_mult_prob_error"] for row in steps) < 1.001
+    assert steps[-1]["validation/reward"] > runs.read_metrics(tmp_path / "run")[0]["validation/reward"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", f"{DEDICATED} parallel.pipeline=2 generation.tensor_parallel=2 {SAMPLING}"),
+        ("qwen3_moe", f"{SHARED} parallel.context=2 generation.tensor_parallel=2 generation.expert_parallel=true"),
+        ("qwen3_moe", f"{SHARED} parallel.expert=2 generation.data_parallel=2"),
+        (
+            "nemotron_h",
+            f"{SHARED} parallel.pipeline=2 generation.tensor_parallel=2 {SAMPLING} generation.replay_kept_set=false",
+        ),
+        ("nemotron_h", f"{DEDICATED} parallel.tensor=2 generation.temperature=0.6"),
+        ("llama", SAMPLING),
+    ],
+)
+def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_path, family, settings):
+    train(tmp_path, small_model(family), settings)
+
+
+@slow
+def test_smollm2_trains_on_gsm8k(shared, tmp_path):
+    settings = [
+        f"data.train={shared}/gsm8k/train.jsonl",
+        "data.validation=null",
+        "data.system_prompt=null",
+        "data.max_prompt_tokens=256",
+    ]
+    settings += ["generation.backend=vllm", "generation.max_new_tokens=48", "train.steps=3", f"output.dir={tmp_path}"]
+    runs.command("train", "quickstart", *settings)
+    steps = runs.steps_of(tmp_path)
+    assert max(row["train/token_mult_prob_error"] for row in steps) < 1.001
+    assert any(row["train/grad_norm"] > 0 for row in steps[:-1])
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_h", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel.tensor=2",
+        "parallel.pipeline=2 generation.tensor_parallel=2",
+        "generation.dedicated_devices=1 train.max_staleness=1",
+    ],
+)
+def test_a_run_on_gpus_learns_and_resumes(small_model, tmp_path, family, settings):
+    recipe = runs.write_recipe(
+        tmp_path, small_model(family, hidden_size=256, head_dim=64), cluster={"device": "cuda", "devices_per_node": 2}
+    )
+    runs.train(recipe, *settings.split(), "optimizer.lr=1e-3")
+    steps = runs.train(recipe, *settings.split(), "optimizer.lr=1e-3", "train.steps=12")
+    assert steps[-1]["train/reward"] > steps[0]["train/reward"] + 0.2
+    assert all(row["train/token_mult_prob_error"] < 1.1 for row in steps if not row["train/staleness_max"])
