@@ -7,11 +7,16 @@ FEW_TOKENS = range(8, 257)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With the weight on the left, a CPU does not repack it, which takes as long as the product."""
-    if not x.is_cpu or x.numel() // x.shape[-1] not in FEW_TOKENS:
+    """[..., in] and a weight [out, in] -> [..., out]"""
+    tokens = x.numel() // x.shape[-1]
+    if not x.is_cpu or tokens not in FEW_TOKENS:
         return F.linear(x, weight, bias)
-    product = (weight @ x.flatten(0, -2).T).T.contiguous().unflatten(0, x.shape[:-1])
-    return product if bias is None else product.add_(bias)
+    # With the weight on the left, a CPU does not repack it, which takes as long as the product.
+    transposed = weight @ x.flatten(0, -2).T
+    product = transposed.T.contiguous().unflatten(0, x.shape[:-1])
+    if bias is not None:
+        product.add_(bias)
+    return product
 
 
 class Linear(nn.Linear):
@@ -21,5 +26,5 @@ class Linear(nn.Linear):
 
 def use_for_decoding(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear:  # a subclass may have a `forward` of its own
             module.__class__ = Linear

@@ -1,26 +1,97 @@
-"""Keys and values for the `transformers` engine. A prompt's are held once, however many samples go on from it."""
+"""Keys and values for the `transformers` engine. A prompt's are held once, however many samples go on from it.
 
-from typing import Any
+There are P prompts, padded on the left to L tokens. After the prefill there are B rows, each a sample of one prompt.
+Keys and values have H heads of size D, and each of those serves G query heads.
+"""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface, DynamicCache, PreTrainedConfig
 
 ATTENTION = "shared_prompts"
-GROWTH = 32  # tokens
+GROWTH_TOKENS = 32  # the rows' keys and values get this much room at a time, so that few steps copy them
+
+
+class PromptGrid:
+    """Multiplies each row by its prompt's matrix, with no copy of that matrix for each row.
+
+    The rows are laid in a grid with a line for each prompt, so that one batched product serves them all. The grid is
+    as wide as the prompt with the most rows, and its other cells are zeros. Here prompt 1 has no row left:
+
+        prompt_of_row   0  0  0  2  2        prompt 0:  row 0   row 1   row 2
+        first_row       0  0  0  3  3        prompt 1:    -       -       -
+        column          0  1  2  0  1        prompt 2:  row 3   row 4     -
+        cell            0  1  2  6  7
+    """
+
+    def __init__(self, prompt_of_row: Tensor) -> None:
+        """[B], in rising order."""
+        row = torch.arange(len(prompt_of_row), device=prompt_of_row.device)
+        first_row = torch.searchsorted(prompt_of_row, prompt_of_row)
+        column = row - first_row
+        self._width = int(column.max()) + 1
+        self._cell_of_row = prompt_of_row * self._width + column
+
+    def matmul(self, by_row: Tensor, by_prompt: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[B, H, G, X] @ its prompt's [P, H, X, Y], plus its prompt's `bias` [P, 1, 1, Y] -> [B, H, G, Y]"""
+        product = self._to_grid(by_row, len(by_prompt)) @ by_prompt
+        if bias is not None:
+            product.add_(bias)
+        return self._to_rows(product)
+
+    def _to_grid(self, by_row: Tensor, prompts: int) -> Tensor:
+        """[B, H, G, X] -> [P, H, width × G, X]"""
+        cells = by_row.new_zeros(prompts * self._width, *by_row.shape[1:])
+        cells.index_copy_(0, self._cell_of_row, by_row)
+        lines = cells.unflatten(0, (prompts, self._width))
+        return lines.transpose(1, 2).flatten(2, 3)
+
+    def _to_rows(self, grid: Tensor) -> Tensor:
+        """[P, H, width × G, Y] -> [B, H, G, Y]"""
+        lines = grid.unflatten(2, (self._width, -1)).transpose(1, 2)
+        cells = lines.flatten(0, 1)
+        return cells.index_select(0, self._cell_of_row)
+
+
+class ResponseCache:
+    """One layer's keys and values of the tokens that each row has sampled: [B, H, capacity, D] each."""
+
+    def __init__(self, key: Tensor, value: Tensor) -> None:
+        """Empty, for tensors like these."""
+        self._keys = key[:, :, :0]
+        self._values = value[:, :, :0]
+        self._length = 0
+
+    def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, H, 1, D] each -> all so far, [B, H, length, D] each."""
+        capacity = self._keys.shape[2]
+        if self._length == capacity:
+            self._keys = F.pad(self._keys, (0, 0, 0, GROWTH_TOKENS))
+            self._values = F.pad(self._values, (0, 0, 0, GROWTH_TOKENS))
+        self._keys[:, :, self._length] = key[:, :, 0]
+        self._values[:, :, self._length] = value[:, :, 0]
+        self._length += 1
+        return self._keys[:, :, : self._length], self._values[:, :, : self._length]
+
+    def keep_rows(self, rows: Tensor) -> None:
+        self._keys = self._keys[rows]
+        self._values = self._values[rows]
 
 
 class PromptCache(DynamicCache):
-    """P prompts, padded on the left to L tokens, and then B rows. Recurrent layers keep their state as usual."""
+    """Takes one prefill of the prompts, then `keep_rows`, and then one token a row at a time.
 
-    def __init__(self, config: Any, is_real: Tensor) -> None:
+    Recurrent layers keep their state as usual.
+    """
+
+    def __init__(self, config: PreTrainedConfig, is_real: Tensor) -> None:
+        """`is_real` [P, L] is false on padding."""
         super().__init__(config=config)
-        self._is_real = is_real  # [P, L]
-        self._padding = torch.where(is_real, 0.0, -torch.inf)[:, None, None]
-        self._prompts: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [P, heads, L, D]
-        self._own: dict[int, list[Tensor]] = {}  # by layer: [B, heads, room, D]
-        self._lengths: dict[int, int] = {}
+        self._is_real = is_real
+        self._padding_bias = torch.where(is_real, 0.0, -torch.inf)[:, None, None]
+        self._prompts: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: keys and values, [P, H, L, D] each
+        self._responses: dict[int, ResponseCache] = {}  # by layer
         self._prompt_of_row = torch.arange(len(is_real), device=is_real.device)
 
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
@@ -28,51 +99,72 @@ class PromptCache(DynamicCache):
 
     def keep_rows(self, rows: Tensor) -> None:
         """In rising order. A row that is named twice is copied."""
-        self.reorder_cache(rows)
-        self._own = {layer: [part[rows] for part in parts] for layer, parts in self._own.items()}
-        owners = self._prompt_of_row = self._prompt_of_row[rows]
-        # Queries meet their prompt in a grid, with a line for each prompt.
-        places = torch.arange(len(owners), device=owners.device) - torch.searchsorted(owners, owners)
-        self._width = int(places.max()) + 1
-        self._cells = owners * self._width + places
+        self.reorder_cache(rows)  # the recurrent layers' states
+        for responses in self._responses.values():
+            responses.keep_rows(rows)
+        self._prompt_of_row = self._prompt_of_row[rows]
+        self._grid = PromptGrid(self._prompt_of_row)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """[rows, heads, T, D] -> [rows, T, heads, D]"""
-        if layer not in self._prompts:
-            self._prompts[layer], self._lengths[layer] = (key.contiguous(), value.contiguous()), 0
-            output = value.new_zeros(*query.shape[:3], value.shape[3])
-            for row, length in enumerate(self._is_real.sum(1).tolist()):
-                q, k, v = (part[row : row + 1, :, -length:] for part in (query, key, value))
-                output[row, :, -length:] = F.scaled_dot_product_attention(
-                    q, k, v, is_causal=True, scale=scale, enable_gqa=True
-                )[0]
-            return output.transpose(1, 2)
-        (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._append(layer, key, value)
-        query = query.reshape(len(query), key.shape[1], -1, query.shape[3]) * scale  # by the key head that they share
-        scores = torch.cat([self._by_prompt(query, prompt_keys.mT, self._padding), query @ keys.mT], 3)
-        on_prompt, on_own = scores.float().softmax(3).to(query.dtype).tensor_split([prompt_keys.shape[2]], 3)
-        return (self._by_prompt(on_prompt, prompt_values) + on_own @ values).flatten(1, 2)[:, None]
+        if layer in self._prompts:
+            return self._decode(layer, query, key, value, scale)
+        return self._prefill(layer, query, key, value, scale)
 
-    def _append(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        length, parts = self._lengths[layer], self._own.get(layer) or [key[:, :, :0], value[:, :, :0]]
-        if length == parts[0].shape[2]:
-            parts = self._own[layer] = [F.pad(part, (0, 0, 0, GROWTH)) for part in parts]
-        parts[0][:, :, length], parts[1][:, :, length] = key[:, :, 0], value[:, :, 0]
-        self._lengths[layer] += 1
-        return [part[:, :, : length + 1] for part in parts]
+    def _prefill(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """query [P, H × G, L, D], key and value [P, H, L, D] -> [P, L, H × G, D]"""
+        self._prompts[layer] = (key.contiguous(), value.contiguous())
+        output = value.new_zeros(*query.shape[:3], value.shape[3])
+        # One prompt at a time and without its padding, so that a causal mask is the only one needed.
+        prompt_lengths = self._is_real.sum(1).tolist()
+        for prompt, length in enumerate(prompt_lengths):
+            attended = F.scaled_dot_product_attention(
+                query[prompt : prompt + 1, :, -length:],
+                key[prompt : prompt + 1, :, -length:],
+                value[prompt : prompt + 1, :, -length:],
+                is_causal=True,
+                scale=scale,
+                enable_gqa=True,
+            )
+            output[prompt, :, -length:] = attended[0]
+        return output.transpose(1, 2)
 
-    def _by_prompt(self, left: Tensor, right: Tensor, shift: Tensor | None = None) -> Tensor:
-        """[B, heads, n, X] @ its prompt's [P, heads, X, Y] -> [B, heads, n, Y]"""
-        grid = left.new_zeros(len(right) * self._width, *left.shape[1:]).index_copy_(0, self._cells, left)
-        product = grid.unflatten(0, (len(right), -1)).transpose(1, 2).flatten(2, 3) @ right
-        product = product if shift is None else product.add_(shift)
-        return product.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._cells)
+    def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """query [B, H × G, 1, D], key and value [B, H, 1, D] -> [B, 1, H × G, D]"""
+        prompt_keys, prompt_values = self._prompts[layer]
+        if layer not in self._responses:
+            self._responses[layer] = ResponseCache(key, value)
+        response_keys, response_values = self._responses[layer].append(key, value)
+
+        rows, key_heads, _, head_size = key.shape
+        query = query.reshape(rows, key_heads, -1, head_size) * scale  # by the key head that they share
+
+        # One softmax goes over both the prompt's tokens and the row's own.
+        prompt_scores = self._grid.matmul(query, prompt_keys.mT, self._padding_bias)
+        response_scores = query @ response_keys.mT
+        scores = torch.cat([prompt_scores, response_scores], 3)
+        del prompt_scores, response_scores  # as large as `scores`
+        weights = scores.float().softmax(3).to(query.dtype)
+        prompt_weights, response_weights = weights.tensor_split([prompt_keys.shape[2]], 3)
+
+        output = self._grid.matmul(prompt_weights, prompt_values) + response_weights @ response_values
+        return output.flatten(1, 2)[:, None]
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    prompt_cache: PromptCache,
+    scaling: float,
+    **_: object,
 ) -> tuple[Tensor, None]:
-    return options["prompt_cache"].attend(module.layer_idx, query, key, value, options["scaling"]), None
+    """As `transformers` calls it. It passes on the keywords of the model's call, and `prompt_cache` is one of those."""
+    layer = module.layer_idx
+    assert isinstance(layer, int)
+    return prompt_cache.attend(layer, query, key, value, scaling), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -1,4 +1,4 @@
-"""vLLM's sampling rule, for the `transformers` engine."""
+"""vLLM's sampling rule, for the `transformers` engine. There are B rows, and V tokens in the vocabulary."""
 
 import torch
 from torch import Tensor
@@ -12,21 +12,54 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor, records: bool) 
     if not logits.sum().isfinite():
         raise FloatingPointError("The model's logits are not finite.")
     if sampling.temperature == 0:
-        logprobs, ids = logits.log_softmax(1).max(1)
-        return ids, logprobs, None
+        greedy_logprobs, greedy_ids = logits.log_softmax(1).max(1)
+        return greedy_ids, greedy_logprobs, None
+
+    # In vLLM's order, so top-p is a share of what top-k has left.
     logits = logits / sampling.temperature
     if sampling.top_k and sampling.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        logits = _apply_top_k(logits, sampling.top_k)
     if sampling.top_p < 1:
-        rising, order = logits.sort(stable=True)
-        is_dropped = rising.softmax(1).cumsum(1) <= 1 - sampling.top_p
-        is_dropped[:, -1] = False
-        logits = logits.masked_fill(is_dropped.scatter(1, order, is_dropped), -torch.inf)
-    table = logits.log_softmax(1)
-    so_far = table.exp().cumsum(1, dtype=torch.float64)
-    ids = torch.searchsorted(so_far, uniforms[:, None] * so_far[:, -1:], right=True)
-    kept = None
+        logits = _apply_top_p(logits, sampling.top_p)
+    logprobs = logits.log_softmax(1)
+
+    ids = _draw(logprobs, uniforms)
+    kept_sets = None
     if records and sampling.top_k:
-        values, kept = table.topk(min(sampling.top_k + KEPT_MARGIN, table.shape[1]))
-        kept = kept.masked_fill(values.isinf() | values[:, -1:].isfinite(), -1).int()
-    return ids[:, 0], table.gather(1, ids)[:, 0], kept
+        kept_sets = _kept_sets(logprobs, sampling.top_k)
+    return ids[:, 0], logprobs.gather(1, ids)[:, 0], kept_sets
+
+
+def _apply_top_k(logits: Tensor, top_k: int) -> Tensor:
+    """Tokens that tie with the k-th stay too."""
+    kth_logit = logits.topk(top_k).values[:, -1:]
+    return logits.masked_fill(logits < kth_logit, -torch.inf)
+
+
+def _apply_top_p(logits: Tensor, top_p: float) -> Tensor:
+    """Drops the unlikeliest tokens while they hold at most 1 − `top_p` together.
+
+    With 0.8, the probabilities [0.05, 0.1, 0.25, 0.6] add up to [0.05, 0.15, 0.4, 1], so the first two go.
+    """
+    rising_logits, rising_ids = logits.sort(stable=True)
+    is_dropped_by_rank = rising_logits.softmax(1).cumsum(1) <= 1 - top_p
+    is_dropped_by_rank[:, -1] = False  # the likeliest stays, however the sum is rounded
+    is_dropped = is_dropped_by_rank.scatter(1, rising_ids, is_dropped_by_rank)
+    return logits.masked_fill(is_dropped, -torch.inf)
+
+
+def _draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    """[B, V] and [B] -> ids [B, 1], by the inverse of the cumulative distribution."""
+    cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
+    total = cumulative[:, -1:]  # only nearly 1
+    # From the right, so that a uniform of 0 can't choose a token that has no probability.
+    return torch.searchsorted(cumulative, uniforms[:, None] * total, right=True)
+
+
+def _kept_sets(logprobs: Tensor, top_k: int) -> Tensor:
+    """[B, V] -> [B, width]: the ids that could be drawn, and then −1. A set that leaves no column free is all −1."""
+    width = min(top_k + KEPT_MARGIN, logprobs.shape[1])
+    top_logprobs, top_ids = logprobs.topk(width)
+    is_filtered_out = top_logprobs.isinf()
+    may_be_cut_short = top_logprobs[:, -1:].isfinite()
+    return top_ids.masked_fill(is_filtered_out | may_be_cut_short, -1).int()
