@@ -28,7 +28,8 @@ def append_text(file: Path, text: str) -> None:
 
 def write_record(file: Path, version: int, record: dict[str, Any]) -> None:
     """JSON, with a format version and a checksum of its own."""
-    write_text(file, json.dumps({"format": version, "checksum": _checksum(record), **record}, indent=1) + "\n")
+    stored = {"format": version, "checksum": _checksum(record), **record}
+    write_text(file, json.dumps(stored, indent=1) + "\n")
 
 
 def read_record(file: Path, newest_version: int) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def read_record(file: Path, newest_version: int) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{file} can't be read: {error}") from error
     if version > newest_version:
         raise InputError(f"{file} has format {version}, from a later release. This one reads up to {newest_version}.")
-    if record.pop("checksum", None) != _checksum(record):
+    stored_checksum = record.pop("checksum", None)
+    if stored_checksum != _checksum(record):
         raise DamagedCheckpoint(f"{file} has changed since it was written.")
     return record
 
@@ -51,10 +53,10 @@ def _checksum(record: dict[str, Any]) -> str:
 @contextmanager
 def new_folder(folder: Path, replace: bool = False) -> Iterator[Path]:
     """Gives an empty draft, which takes the folder's name once it is whole and on disk."""
-    if not replace and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if not replace and folder.exists() and not _is_empty_folder(folder):
         raise InputError(f"{folder} already exists. Name a new or empty folder.")
     draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(draft, ignore_errors=True)  # a killed writer's
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -62,16 +64,23 @@ def new_folder(folder: Path, replace: bool = False) -> Iterator[Path]:
             _flush(path)
         remove_folder(folder)
         draft.rename(folder)
-        _flush(folder.parent)
+        _flush(folder.parent)  # which holds the new name
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
 def remove_folder(folder: Path) -> None:
-    if folder.exists():
-        doomed = folder.with_name(f".{folder.name}.old")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed))
+    """It is renamed first, so that a crash can't leave a part of it under its own name."""
+    if not folder.exists():
+        return
+    hidden = folder.with_name(f".{folder.name}.old")
+    shutil.rmtree(hidden, ignore_errors=True)
+    folder.rename(hidden)
+    shutil.rmtree(hidden)
 
 
 def _flush(path: Path) -> None:

@@ -31,16 +31,28 @@ class Checkpoint:
         return cls(folder, files.read_record(folder / "state.json", FORMAT))
 
 
+def step_in_name(name: str) -> int | None:
+    """12 for step_000012, and None if what follows step_ is no number."""
+    digits = name.removeprefix("step_")
+    return int(digits) if digits.isdigit() else None
+
+
 class Checkpoints:
     def __init__(self, run: Path) -> None:
-        self.path, self._damaged = run / "checkpoints", set[Path]()
+        self.path = run / "checkpoints"
+        self._damaged: set[Path] = set()
 
     def folder(self, step: int) -> Path:
         return self.path / f"step_{step:06}"
 
     def newest_first(self) -> Iterator[Checkpoint]:
-        folders = [folder for folder in self.path.glob("step_*") if folder.name[5:].isdigit()]
-        for folder in sorted(set(folders) - self._damaged, key=lambda folder: -int(folder.name[5:])):
+        """Without those that are damaged."""
+        candidates = []
+        for folder in self.path.glob("step_*"):
+            step = step_in_name(folder.name)
+            if step is not None and folder not in self._damaged:
+                candidates.append((step, folder))
+        for _, folder in sorted(candidates, reverse=True):
             try:
                 yield Checkpoint.read(folder)
             except DamagedCheckpoint as error:
@@ -61,13 +73,18 @@ class Checkpoints:
             shutil.rmtree(leftover, ignore_errors=True)
 
     def prune(self, output: Output) -> None:
-        if output.keep_last is not None:
-            saved = list(self.newest_first())
-            scored = [one for one in saved if one.state["validation"].get(output.best_metric) is not None]
-            sign = 1 if output.best_metric == "validation/loss" else -1
-            best = sorted(scored, key=lambda one: sign * one.state["validation"][output.best_metric])[
-                : output.keep_best
-            ]
-            for one in saved[output.keep_last :]:
-                if one not in best:
-                    files.remove_folder(one.folder)
+        """Only whole checkpoints count towards `keep_last`, so a draft or a damaged one never displaces a good one."""
+        if output.keep_last is None:
+            return
+        saved = list(self.newest_first())
+        best = _best_first(saved, output.best_metric)[: output.keep_best]
+        for checkpoint in saved[output.keep_last :]:
+            if checkpoint not in best:
+                files.remove_folder(checkpoint.folder)
+
+
+def _best_first(checkpoints: list[Checkpoint], metric: str) -> list[Checkpoint]:
+    """Those that have the metric. Equal ones keep their order."""
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.state["validation"].get(metric) is not None]
+    more_is_better = metric != "validation/loss"
+    return sorted(scored, key=lambda checkpoint: checkpoint.state["validation"][metric], reverse=more_is_better)

@@ -10,29 +10,37 @@ from typing import Any, Self
 from nemo_rl_mg import files
 from nemo_rl_mg.config import ResolvedRecipe, dump_recipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints
+from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints, step_in_name
+
+# What a run replaces or removes in its directory.
+OVERWRITTEN = ("hf", "adapter", "metrics.jsonl", "checkpoints", "rollouts")
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """Without a last line that a crash cut short."""
     file = folder / "metrics.jsonl"
+    if not file.exists():
+        return []
+    whole_lines = file.read_bytes().split(b"\n")[:-1]
     try:
-        return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+        return [json.loads(line) for line in whole_lines]
     except ValueError as error:
         raise InputError(f"{file} is damaged: {error}") from error
 
 
+def _json_lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
 class RunDirectory:
     def __init__(self, recipe: ResolvedRecipe) -> None:
-        self._recipe, self.path = recipe, Path(recipe.output.dir)
+        self._recipe = recipe
+        self.path = Path(recipe.output.dir)
         self.checkpoints = Checkpoints(self.path)
 
     def __enter__(self) -> Self:
         try:
-            if not (self.path / "logs/lock").exists() and not (self.path / "recipe.yaml").exists():
-                for name in ("hf", "adapter", "metrics.jsonl", "checkpoints", "rollouts"):
-                    if (self.path / name).exists():
-                        raise InputError(f"output.dir: {self.path} is not a run's, and its {name} would be lost.")
+            self._refuse_other_files()  # before the lock file is made, which marks the directory as a run's
             (self.path / "logs").mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / "logs/lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel lets go of it, however we end
@@ -53,48 +61,75 @@ class RunDirectory:
 
     def is_finished(self, identity: dict[str, Any]) -> bool:
         """Also refuses a run of another identity, which can't go on from what is here."""
-        steps, saved, note = (
-            self._recipe.train.steps,
-            next(self.checkpoints.newest_first(), None),
-            self.path / "hf.json",
-        )
-        exported = files.read_record(note, FORMAT) if note.exists() and (self.path / "hf").exists() else None
-        began = (saved.state if saved else exported or {"identity": identity})["identity"]
-        for key in began | identity:
-            if identity.get(key) != (old := began.get(key)):
-                raise InputError(
-                    f"{key} is not what the run in {self.path} began with: it is {identity.get(key)}, and was {old}. "
-                    "Name another output.dir to start a new run."
-                )
-        done = int(exported["step"]) if exported else 0
-        if max(done, saved.step if saved else 0) > steps:
+        checkpoint = next(self.checkpoints.newest_first(), None)
+        export = self._read_export_record()
+        if checkpoint:
+            self._check_identity(identity, checkpoint.state["identity"])
+        elif export:
+            self._check_identity(identity, export["identity"])
+
+        steps = self._recipe.train.steps
+        saved_step = checkpoint.step if checkpoint else 0
+        exported_step = int(export["step"]) if export else 0
+        if max(saved_step, exported_step) > steps:
             raise InputError(
                 f"train.steps is {steps}, but the run in {self.path} is past that. Name another output.dir."
             )
-        if 0 < done < steps and not saved:
+        if 0 < exported_step < steps and not checkpoint:
             raise InputError(f"The run in {self.path} kept no checkpoint to go on from. Name another output.dir.")
-        return done == steps
+        return exported_step == steps
 
     def begin_at(self, step: int) -> None:
         """Later steps will be made again. Their old metrics are set aside."""
         files.write_text(self.path / "recipe.yaml", dump_recipe(self._recipe))
+
         rows = read_metrics(self.path)
-        kept = [row for row in rows if step and row["step"] <= step]
-        if len(kept) < len(rows):
+        # A run that starts over also repeats step 0, the validation before training.
+        kept = [row for row in rows if row["step"] <= step] if step > 0 else []
+        repeated = rows[len(kept) :]
+        if repeated:
             with (self.path / "logs/repeated-metrics.jsonl").open("a") as file:
-                file.writelines(json.dumps(row) + "\n" for row in rows[len(kept) :])
-        files.write_text(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+                file.write(_json_lines(repeated))
+        files.write_text(self.path / "metrics.jsonl", _json_lines(kept))
+
         for path in self.path.glob("rollouts/step_*.jsonl"):
-            if path.stem[5:].isdigit() and int(path.stem[5:]) > step:
+            rollout_step = step_in_name(path.stem)
+            if rollout_step is not None and rollout_step > step:
                 path.unlink()
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
-        row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        files.append_text(self.path / "metrics.jsonl", json.dumps(row) + "\n")
+        row: dict[str, float | None] = {"step": step}
+        for name, value in metrics.items():
+            row[name] = value if math.isfinite(value) else None  # JSON has no NaN or infinity
+        files.append_text(self.path / "metrics.jsonl", _json_lines([row]))
 
     def add_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
         (self.path / "rollouts").mkdir(exist_ok=True)
-        files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+        files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", _json_lines(rows))
 
     def mark_exported(self, step: int, identity: dict[str, Any]) -> None:
         files.write_record(self.path / "hf.json", FORMAT, {"step": step, "identity": identity})
+
+    def _read_export_record(self) -> dict[str, Any] | None:
+        """What `mark_exported` wrote, if the export is still there."""
+        record = self.path / "hf.json"
+        if record.exists() and (self.path / "hf").exists():
+            return files.read_record(record, FORMAT)
+        return None
+
+    def _refuse_other_files(self) -> None:
+        is_a_run = (self.path / "logs/lock").exists() or (self.path / "recipe.yaml").exists()
+        if is_a_run:
+            return
+        for name in OVERWRITTEN:
+            if (self.path / name).exists():
+                raise InputError(f"output.dir: {self.path} is not a run's, and its {name} would be lost.")
+
+    def _check_identity(self, identity: dict[str, Any], original: dict[str, Any]) -> None:
+        for key in original | identity:
+            if identity.get(key) != original.get(key):
+                raise InputError(
+                    f"{key} is not what the run in {self.path} began with: "
+                    f"it is {identity.get(key)}, and was {original.get(key)}. "
+                    "Name another output.dir to start a new run."
+                )
