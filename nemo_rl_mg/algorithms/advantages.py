@@ -1,101 +1,182 @@
-"""From a batch's rewards to an advantage for each response token."""
+"""From a batch's rewards to an advantage for each response token.
+
+As in `Batch`, there are S sequences and R response tokens.
+"""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.algorithms.divergence import estimate_kl
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.errors import InputError
 
 EPSILON = 1e-6
 
 
-def with_advantages(batch: Batch, recipe: Recipe) -> Batch:
+def with_advantages(batch: Batch, recipe: ResolvedRecipe) -> Batch:
     """With a critic's `values`, it also adds the `returns` that the critic learns."""
     algorithm = recipe.algorithm
     if algorithm.advantage == "none":
         return batch
     rewards = batch["rewards"].double() - overlong_penalties(batch, recipe)
-    costs, totals = torch.zeros(()), rewards
+
+    # An estimator by token pays the KL penalty at each token. One by sequence pays its sum, out of the reward.
     if algorithm.kl_in_reward:
-        costs = algorithm.kl_coef * estimate_kl(batch["old_unfiltered"], batch["reference_logprobs"], algorithm)
-        totals = rewards - batch.sum_by_sequence(costs.double())
+        kl = estimate_kl(batch["old_unfiltered"], batch["reference_logprobs"], algorithm)
+        kl_penalties = algorithm.kl_coef * kl
+        sequence_rewards = rewards - batch.sum_by_sequence(kl_penalties.double())
+    else:
+        kl_penalties = torch.zeros(())
+        sequence_rewards = rewards
 
     if algorithm.advantage == "group":
-        mean, std = group_baselines(totals, batch.groups, algorithm.leave_one_out)
-        scale = (std + EPSILON).where(std > 0, 1) if algorithm.divide_by_std else 1
-        advantages = batch.spread(((totals - mean) / scale).float())
+        by_sequence = group_advantages(sequence_rewards, batch.groups, algorithm)
+        advantages = batch.spread(by_sequence.float())
     elif algorithm.advantage == "return":
-        advantages = whiten(discounted_sums(at_last_token(rewards, batch) - costs, batch, algorithm.discount))
+        token_rewards = at_last_token(rewards, batch) - kl_penalties
+        returns = discounted_sums(token_rewards, batch, algorithm.discount)
+        advantages = whiten(returns)
     elif algorithm.advantage == "gae":
-        advantages = generalised_advantages(at_last_token(rewards, batch) - costs, batch, algorithm)
-        batch, advantages = batch.with_token_fields(returns=advantages.float() + batch["values"]), whiten(advantages)
+        token_rewards = at_last_token(rewards, batch) - kl_penalties
+        advantages = generalised_advantages(token_rewards, batch, algorithm)
+        # Before whitening, since the critic learns in the rewards' own scale.
+        batch = batch.with_token_fields(returns=advantages.float() + batch["values"])
+        advantages = whiten(advantages)
     else:
-        advantages = _from_user(algorithm.advantage, batch.with_sequence_fields(rewards=totals.float()))
+        penalised = batch.with_sequence_fields(rewards=sequence_rewards.float())
+        advantages = _custom_advantages(algorithm.advantage, penalised)
     return batch.with_token_fields(advantages=advantages.float())
 
 
-def overlong_penalties(batch: Batch, recipe: Recipe) -> Tensor | float:
-    longest = recipe.generation.max_new_tokens
-    if not (buffer := recipe.algorithm.overlong_share * longest):
+def overlong_penalties(batch: Batch, recipe: ResolvedRecipe) -> Tensor | float:
+    """[S]: DAPO's soft overlong punishment.
+
+    With `max_new_tokens` 10 and a share of 0.2, the buffer is 2 tokens: lengths 8, 9 and 10 pay 0, half and all of it.
+    """
+    max_new_tokens = recipe.generation.max_new_tokens
+    buffer_tokens = recipe.algorithm.overlong_share * max_new_tokens
+    if not buffer_tokens:
         return 0.0
-    return recipe.algorithm.overlong_penalty * (1 - (longest - batch.response_lengths.double()) / buffer).clamp(0, 1)
+    tokens_left = max_new_tokens - batch.response_lengths.double()
+    buffer_used = (1 - tokens_left / buffer_tokens).clamp(0, 1)
+    return recipe.algorithm.overlong_penalty * buffer_used
+
+
+def group_advantages(rewards: Tensor, groups: Tensor, algorithm: Algorithm) -> Tensor:
+    """[S] -> [S]: GRPO's advantage, or RLOO's with `leave_one_out`."""
+    mean, std = group_baselines(rewards, groups, algorithm.leave_one_out)
+    if not algorithm.divide_by_std:
+        return rewards - mean
+    # Left out of a group whose others all agree, a sample has a deviation of 0 but may differ from the mean.
+    # Dividing by EPSILON would multiply that difference by a million.
+    scale = torch.where(std > 0, std + EPSILON, 1)
+    return (rewards - mean) / scale
 
 
 def group_baselines(rewards: Tensor, groups: Tensor, leave_one_out: bool) -> tuple[Tensor, Tensor]:
     """[S] each: the mean and Bessel-corrected standard deviation. A sample with no others is its own baseline.
 
     Rewards are measured from their group's median, so that equal ones give a deviation of exactly 0.
+    A group with the rewards 1, 0 and 3 has the median 1, and so the offsets 0, −1 and 2:
+
+                          count   sum   sum of squares   mean      variance
+        all three           3      1          5          1 + 1/3   (5 − 1 × 1/3) / 2
+        without the 3       2     −1          1          1 − 1/2   (1 − 1 × 1/2) / 1
     """
-    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
-    by_reward = rewards.argsort()
-    ordered = rewards[by_reward[group[by_reward].argsort(stable=True)]]
-    median = ordered[sizes.cumsum(0) - sizes + sizes // 2][group]
+    _, group_of_sample, group_sizes = groups.unique(return_inverse=True, return_counts=True)
+    median = _group_medians(rewards, group_of_sample, group_sizes)[group_of_sample]
     offsets = rewards - median
-    moments = torch.stack([torch.ones_like(offsets), offsets, offsets**2])
-    totals = moments.new_zeros(3, len(sizes)).index_add_(1, group, moments)[:, group]
-    count, total, squares = totals - moments if leave_one_out else totals
-    mean = total / count.clamp(min=1)
-    variance = (squares - total * mean).clamp(min=0) / (count - 1).clamp(min=1)
-    return median + mean, variance.sqrt()
+
+    own_moments = torch.stack([torch.ones_like(offsets), offsets, offsets**2])
+    moments_by_group = own_moments.new_zeros(3, len(group_sizes))
+    moments_by_group.index_add_(1, group_of_sample, own_moments)
+    moments = moments_by_group[:, group_of_sample]
+    if leave_one_out:
+        moments = moments - own_moments
+    count, offset_sum, square_sum = moments
+
+    mean_offset = offset_sum / count.clamp(min=1)
+    squared_deviations = (square_sum - offset_sum * mean_offset).clamp(min=0)  # rounding may take it below 0
+    variance = squared_deviations / (count - 1).clamp(min=1)
+    return median + mean_offset, variance.sqrt()
+
+
+def _group_medians(rewards: Tensor, group_of_sample: Tensor, group_sizes: Tensor) -> Tensor:
+    """[S] -> [groups]. Of two middle rewards it takes the higher, so that a median is always one of the rewards.
+
+    rewards           1  0  5  3  0
+    group_of_sample   0  0  1  0  1
+    sorted_rewards    0  1  3 | 0  5    the groups start at 0 and 3, and their middles are at 1 and 4
+    """
+    by_reward = rewards.argsort()
+    then_by_group = group_of_sample[by_reward].argsort(stable=True)  # stable, so that each group stays sorted
+    sorted_rewards = rewards[by_reward[then_by_group]]
+    group_starts = group_sizes.cumsum(0) - group_sizes
+    return sorted_rewards[group_starts + group_sizes // 2]
 
 
 def generalised_advantages(rewards: Tensor, batch: Batch, algorithm: Algorithm) -> Tensor:
-    """[R] -> [R]. A response's end has the value 0, even where it was cut off."""
-    values, sequences = batch["values"].double(), batch.sequence_of_token
-    following = torch.nn.functional.pad(values[1:] * (sequences[1:] == sequences[:-1]), (0, 1))
-    errors = rewards + algorithm.discount * following - values
-    return discounted_sums(errors, batch, algorithm.discount * algorithm.gae_lambda)
+    """[R] -> [R]: GAE. A response's end has the value 0, even where it was cut off.
+
+    Two responses with the values [a, b, c] and [d, e] have the next values [b, c, 0] and [e, 0].
+    """
+    values = batch["values"].double()
+    sequences = batch.sequence_of_token
+    has_next = sequences[1:] == sequences[:-1]
+    next_values = F.pad(values[1:] * has_next, (0, 1))
+    td_errors = rewards + algorithm.discount * next_values - values
+    return discounted_sums(td_errors, batch, algorithm.discount * algorithm.gae_lambda)
 
 
 def at_last_token(values: Tensor, batch: Batch) -> Tensor:
     """[S] -> [R], with zeros on the other tokens."""
-    ends = batch.response_lengths.cumsum(0) - 1
-    return values.new_zeros(batch.response_tokens).index_add_(0, ends, values * (batch.response_lengths > 0))
+    last_tokens = batch.response_lengths.cumsum(0) - 1
+    # An empty response points at the last token of the one before it, and must add nothing there.
+    has_tokens = batch.response_lengths > 0
+    return values.new_zeros(batch.response_tokens).index_add_(0, last_tokens, values * has_tokens)
 
 
 def discounted_sums(values: Tensor, batch: Batch, discount: float) -> Tensor:
-    """[R] -> [R]: each token's value and the later ones of its sequence. Each round doubles how far the sums reach."""
-    sums, sequences, reach = values.clone(), batch.sequence_of_token, 1
+    """[R] -> [R]: each token's value and the later ones of its sequence.
+
+    Each round doubles how far the sums reach, so 32,768 tokens take 15 rounds. For [a, b, c, d] and a discount of g:
+
+        reach 1   a                     b                c         d
+        reach 2   a + gb                b + gc           c + gd    d
+        reach 4   a + gb + g²(c + gd)   b + gc + g²d     c + gd    d
+    """
+    sums = values.clone()
+    sequences = batch.sequence_of_token
+    reach = 1
     while reach < batch.response_lengths.max():
-        sums[:-reach] += discount**reach * sums[reach:] * (sequences[reach:] == sequences[:-reach])
+        later_sums = discount**reach * sums[reach:]
+        is_same_sequence = sequences[reach:] == sequences[:-reach]
+        later_sums *= is_same_sequence
+        sums[:-reach] += later_sums
         reach *= 2
     return sums
 
 
 def whiten(values: Tensor) -> Tensor:
-    offsets = values - values.median()
-    return (offsets - offsets.mean()) / (offsets.std().nan_to_num() + EPSILON)
+    """To a mean of 0 and a standard deviation of 1."""
+    offsets = values - values.median()  # so that equal values give exactly 0
+    std = offsets.std().nan_to_num()  # that of a single value is NaN
+    return (offsets - offsets.mean()) / (std + EPSILON)
 
 
-def _from_user(reference: str, batch: Batch) -> Tensor:
-    values = torch.as_tensor(plugins.load(reference, "algorithm.advantage")(batch))
-    if values.shape not in (batch.lengths.shape, batch.sequence_of_token.shape) or not values.isfinite().all():
+def _custom_advantages(reference: str, batch: Batch) -> Tensor:
+    """[R], from the user's function, which may give [S] or [R]."""
+    estimator = plugins.load(reference, "algorithm.advantage")
+    advantages = torch.as_tensor(estimator(batch))
+    is_by_token = advantages.shape == batch.sequence_of_token.shape
+    is_by_sequence = advantages.shape == batch.lengths.shape
+    if not (is_by_token or is_by_sequence) or not advantages.isfinite().all():
         raise InputError(
             f"algorithm.advantage must give a finite value for each of the {len(batch)} sequences or the "
-            f"{batch.response_tokens} response tokens. It gave {values}."
+            f"{batch.response_tokens} response tokens. It gave {advantages}."
         )
-    return values if values.shape == batch.sequence_of_token.shape else batch.spread(values)
+    return advantages if is_by_token else batch.spread(advantages)
