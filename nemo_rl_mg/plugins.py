@@ -13,34 +13,47 @@ from nemo_rl_mg.errors import InputError, nearest
 
 
 def load(reference: str, key: str) -> Any:
-    """`key` is the recipe's key, for messages."""
-    place, _, name = reference.rpartition(":")
-    if not (place and name):
+    """The function or class, of whatever signature. `key` is the recipe's key, for messages."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
         raise InputError(f"{key} must be like my_file.py:name or my.module:name, not {reference}.")
-    if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"{key}: there is no file {place}.")
-    try:
-        module = _import_file(Path(place).resolve()) if place.endswith(".py") else importlib.import_module(place)
-    except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
-        where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"{key}: importing {place} failed{where} with {type(error).__name__}: {error}") from error
+    module = _import(source, key)
     if not callable(getattr(module, name, None)):
-        raise InputError(f"{key}: {place} has no function or class {name}.{nearest(name, vars(module))}")
+        raise InputError(f"{key}: {source} has no function or class {name}.{nearest(name, vars(module))}")
     return getattr(module, name)
+
+
+def _import(source: str, key: str) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise InputError(f"{key}: there is no file {source}.")
+    try:
+        if is_file:
+            return _import_file(Path(source).resolve())
+        return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own_lines = [frame.lineno for frame in frames if frame.filename == source]
+        where = f" at line {own_lines[-1]}" if own_lines else ""
+        raise InputError(f"{key}: importing {source} failed{where} with {type(error).__name__}: {error}") from error
 
 
 def _import_file(file: Path) -> ModuleType:
     # Not under the file's own name, which may be that of another module, such as math.py.
-    name = f"_{file.stem}_{hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()[:8]}"
-    if name not in sys.modules:
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))  # for the files beside it
-        spec: Any = importlib.util.spec_from_file_location(name, file)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
+    digest = hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()
+    name = f"_{file.stem}_{digest[:8]}"
+    if name in sys.modules:
+        return sys.modules[name]
+
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for the files beside it
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # before it runs, since a dataclass looks its own module up there
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return sys.modules[name]

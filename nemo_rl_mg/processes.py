@@ -6,19 +6,23 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# From <linux/prctl.h> and <malloc.h>.
 PR_SET_PDEATHSIG = 1
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
 
 
 def die_with_parent() -> None:
     """The kernel sees to it, so it works on a process that is stopped, or stuck outside Python."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def reuse_freed_memory() -> None:
     """Or each micro-batch gets its tensors from the kernel again, a page fault at a time."""
-    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc takes
-    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # smaller blocks come from the heap; this is the most that glibc takes
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)  # the heap keeps up to 2 GiB that is free at its top
 
 
 @contextmanager
@@ -28,5 +32,5 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        gc.freeze()  # later collections leave out all that exists now
         gc.enable()

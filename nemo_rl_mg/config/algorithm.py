@@ -22,6 +22,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 SURROGATES = ("clipped", "cispo")  # the losses that are 0 without an advantage
 IMITATIONS = ("likelihood", "distill")  # those that need none, and so can be measured on held-out data
 BUILT_IN = {"advantage": ("group", "return", "gae", "none"), "loss": (*SURROGATES, *IMITATIONS)}
+# Keys that only some algorithms read. With any other, they must keep their defaults.
+CRITIC_KEYS = {"gae_lambda", "value_clip", "critic_warmup_steps"}
+TEACHER_KEYS = {"distill_top_k", "distill_kl"}
+ADVANTAGE_KEYS = {"overlong_share", "leave_one_out", "discount"}
 
 
 class Algorithm(Section):
@@ -111,31 +115,38 @@ class Algorithm(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_preset(cls, values: Any) -> Any:
-        return PRESETS.get(str(values.get("name")), {}) | values if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        preset = PRESETS.get(str(values.get("name")), {})  # a wrong name is refused later, with the right ones
+        return preset | values
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         for key, names in BUILT_IN.items():
-            if (value := getattr(self, key)) not in names and ":" not in value:
+            value = getattr(self, key)
+            is_plugin = ":" in value
+            if value not in names and not is_plugin:
                 choices = " or ".join((*names, "my_file.py:function"))
                 raise ValueError(f"algorithm.{key} must be {choices}, not {value}.{nearest(value, names)}")
         if self.importance_max is not None and self.importance_min > self.importance_max:
             raise ValueError(f"algorithm.importance_min must be at most importance_max, {self.importance_max}.")
-        if self.advantage == "none" and (self.loss in SURROGATES or self.kl_in_reward):
-            raise ValueError(
-                f"algorithm.advantage is none, but the {'reward' if self.kl_in_reward else 'loss'} needs one."
-            )
+
+        if self.advantage == "none" and self.kl_in_reward:
+            raise ValueError("algorithm.advantage is none, but the reward needs one.")
+        if self.advantage == "none" and self.loss in SURROGATES:
+            raise ValueError("algorithm.advantage is none, but the loss needs one.")
         if self.advantage != "none" and self.loss in IMITATIONS:
             raise ValueError(f"algorithm.advantage must be none: the loss {self.loss} reads none.")
-        for need, is_met, keys in (
-            (
-                "a critic, as in algorithm.name=ppo",
-                self.advantage == "gae",
-                ("gae_lambda", "value_clip", "critic_warmup_steps"),
-            ),
-            ("a teacher, as in algorithm.name=distill", self.loss == "distill", ("distill_top_k", "distill_kl")),
-            ("an advantage", self.advantage != "none", ("overlong_share", "leave_one_out", "discount")),
-        ):
-            if not is_met and (changed := self.model_dump(include=set(keys), exclude_defaults=True)):
-                raise ValueError(f"algorithm.{min(changed)} needs {need}.")
+
+        if self.advantage != "gae":
+            self._refuse_changes(CRITIC_KEYS, needs="a critic, as in algorithm.name=ppo")
+        if self.loss != "distill":
+            self._refuse_changes(TEACHER_KEYS, needs="a teacher, as in algorithm.name=distill")
+        if self.advantage == "none":
+            self._refuse_changes(ADVANTAGE_KEYS, needs="an advantage")
         return self
+
+    def _refuse_changes(self, keys: set[str], needs: str) -> None:
+        changed = sorted(self.model_dump(include=keys, exclude_defaults=True))
+        if changed:
+            raise ValueError(f"algorithm.{changed[0]} needs {needs}.")

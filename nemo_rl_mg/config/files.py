@@ -30,52 +30,70 @@ PATH_KEYS = ("model.name", "critic.model.name", "teacher.model.name", "data.trai
 
 def bundled_recipes() -> dict[str, Path]:
     package = Path(__file__).parents[1]
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"  # wheel or checkout
+    folder = package / "recipes"  # in a wheel
+    if not folder.is_dir():
+        folder = package.parent / "recipes"  # in a checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_recipe(recipe: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
     """Check a recipe: a file, a bundled recipe's name or a mapping. `overrides` are `key=value` strings."""
     if isinstance(recipe, Recipe):
-        label, values = "The recipe", _escaped(recipe.model_dump())
+        label = "The recipe"
+        values = _escape_interpolations(recipe.model_dump())
     elif isinstance(recipe, Mapping):
-        label, values = "The recipe", _inherit(dict(recipe), Path(), ())
+        label = "The recipe"
+        values = _inherit(dict(recipe), Path(), inheritors=())
     else:
-        path = _find(os.fspath(recipe), Path())
-        label, values = os.fspath(recipe), _merge({"output": {"dir": f"runs/{path.stem}"}}, _read(path, ()))
+        label = os.fspath(recipe)
+        path = _find(label, Path())
+        default_output = {"output": {"dir": f"runs/{path.stem}"}}
+        values = _merge(default_output, _read(path, inheritors=()))
     for override in overrides:
         values = _merge(values, _parse_override(override))
+
+    checked = _check(values, label)
+    output_dir = Path(checked.output.dir).expanduser().absolute()
+    return checked.replace(output=checked.output.replace(dir=str(output_dir)))
+
+
+def _check(values: Values, label: str) -> Recipe:
+    """`label` names the recipe in messages."""
     try:
-        plain: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
-        checked = Recipe.model_validate(_anchor_paths(plain, Path()))
-        problems = check_passed_through(checked)
-        check_roles(checked)
+        # Only after all the merging, so that an interpolation follows an override.
+        interpolated: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+        recipe = Recipe.model_validate(_anchor_paths(interpolated, Path()))
+        problems = check_passed_through(recipe)
+        check_roles(recipe)
     except InputError as error:
         problems = [str(error)]
     except OmegaConfBaseException as error:
         problems = [f"{error.full_key}: {str(error).splitlines()[0]}"]
     except ValidationError as error:
-        problems = explain(error, plain)
+        problems = explain(error, interpolated)
     if problems:
         raise InputError(f"{label}: " + "\n  ".join(problems))
-    return checked.replace(output=checked.output.replace(dir=str(Path(checked.output.dir).expanduser().absolute())))
+    return recipe
 
 
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads as the same recipe, from any directory."""
-    return OmegaConf.to_yaml(OmegaConf.create(_escaped(recipe.model_dump())))
+    values = _escape_interpolations(recipe.model_dump())
+    return OmegaConf.to_yaml(OmegaConf.create(values))
 
 
 def _find(name: str, folder: Path) -> Path:
-    path, bundled = folder / Path(name).expanduser(), bundled_recipes()
+    path = folder / Path(name).expanduser()
     if path.is_file():
         return path.resolve()
+    bundled = bundled_recipes()
     if name in bundled:
         return bundled[name]
     raise InputError(f"There is no recipe file {path}, and no bundled recipe of that name.{nearest(name, bundled)}")
 
 
 def _read(path: Path, inheritors: tuple[Path, ...]) -> Values:
+    """`inheritors` are the files whose `defaults` have led here."""
     if path in inheritors:
         raise InputError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*inheritors, path)))}.")
     try:
@@ -90,27 +108,32 @@ def _read(path: Path, inheritors: tuple[Path, ...]) -> Values:
 
 
 def _inherit(values: Values, folder: Path, inheritors: tuple[Path, ...]) -> Values:
+    """Later `defaults` win over earlier ones, and the recipe's own values over them all."""
     defaults = values.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        defaults = [defaults]
     inherited: Values = {}
-    for name in defaults if isinstance(defaults, list) else [defaults]:
-        inherited = _merge(inherited, _read(_find(str(name), folder), inheritors))
+    for name in defaults:
+        parent = _read(_find(str(name), folder), inheritors)
+        inherited = _merge(inherited, parent)
+    # Before the merge, after which nothing says which file named a path.
     return _merge(inherited, _anchor_paths(values, folder))
 
 
 def _merge(base: Values, changes: Values) -> Values:
     """A bare `section:` changes nothing."""
     sections = Recipe.model_fields.keys() - keys()
-    return merged(base, {key: value for key, value in changes.items() if value is not None or key not in sections})
+    bare_sections = {key for key in sections if changes.get(key) is None}
+    return merged(base, {key: value for key, value in changes.items() if key not in bare_sections})
 
 
 def _parse_override(override: str) -> Values:
+    """train.steps=3 gives {"train": {"steps": 3}}."""
     key, equals, text = override.partition("=")
-    if not (key and equals):
+    if not key or not equals:
         raise InputError(f"An override is key=value, not {override!r}.")
-    allowed = keys()[key].allowed if key in keys() else ""
     value: Any = text
-    # Text stays text, whatever YAML would make of a colon or a hash in it.
-    if not allowed.startswith("text") or text == "null" or ("list" in allowed and text.startswith("[")):
+    if not _stays_text(key, text):
         try:
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         except (yaml.YAMLError, OmegaConfBaseException) as error:
@@ -121,25 +144,53 @@ def _parse_override(override: str) -> Values:
     return dict(value)
 
 
+def _stays_text(key: str, text: str) -> bool:
+    """For a key that takes text it does, whatever YAML would make of a colon or a hash in it."""
+    if key not in keys():
+        return False
+    allowed = keys()[key].allowed
+    is_list = "list" in allowed and text.startswith("[")
+    return allowed.startswith("text") and text != "null" and not is_list
+
+
 def _anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
-    """Make each path absolute, if it exists. Not with pathlib, which raises on an unknown user or a long name."""
+    """Make each path absolute, if it exists. `values` are those of `key`, or the whole recipe's."""
     if isinstance(values, dict):
-        return {name: _anchor_paths(value, folder, f"{key}.{name}".lstrip(".")) for name, value in values.items()}
-    if key in PATH_KEYS and isinstance(values, list):
+        anchored = {}
+        for name, value in values.items():
+            inner_key = f"{key}.{name}" if key else str(name)
+            anchored[name] = _anchor_paths(value, folder, inner_key)
+        return anchored
+    if key not in PATH_KEYS:
+        return values
+    if isinstance(values, list):
         return [_anchor_paths(value, folder, key) for value in values]
-    if key in PATH_KEYS and isinstance(values, str) and (key not in CODE_KEYS or ":" in values):
-        file = values.rpartition(":")[0] if key in CODE_KEYS else values
-        for base in (Path(), folder):
-            path = base / os.path.expanduser(file)  # noqa: PTH111
-            if file and (os.path.exists(path) or glob.glob(str(path), recursive=True)):  # noqa: PTH110, PTH207
-                return str(path.absolute()) + values.removeprefix(file)
-    return values
+    if not isinstance(values, str):
+        return values
+    if key in CODE_KEYS:
+        file, colon, function = values.rpartition(":")  # a built-in, such as math, has no file
+        return _anchor_path(file, folder) + colon + function
+    return _anchor_path(values, folder)
 
 
-def _escaped(values: Any) -> Any:
+def _anchor_path(name: str, folder: Path) -> str:
+    """Not with pathlib, which raises on an unknown user or a long name."""
+    if not name:
+        return name
+    for base in (Path(), folder):
+        path = base / os.path.expanduser(name)  # noqa: PTH111
+        if os.path.exists(path) or glob.glob(str(path), recursive=True):  # noqa: PTH110, PTH207
+            return str(path.absolute())
+    return name
+
+
+def _escape_interpolations(values: Any) -> Any:
     """Keep a `${` in resolved text from being read as an interpolation."""
     if isinstance(values, dict):
-        return {key: _escaped(value) for key, value in values.items()}
+        return {key: _escape_interpolations(value) for key, value in values.items()}
     if isinstance(values, list):
-        return [_escaped(value) for value in values]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", values) if isinstance(values, str) else values
+        return [_escape_interpolations(value) for value in values]
+    if isinstance(values, str):
+        # OmegaConf's rule: one backslash escapes the `${`, and those that were already before it are doubled.
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", values)
+    return values

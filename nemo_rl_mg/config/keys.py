@@ -2,15 +2,27 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache, reduce
-from operator import getitem
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from nemo_rl_mg.config.recipe import Recipe
 from nemo_rl_mg.config.schema import Lora, Reward
 from nemo_rl_mg.errors import nearest
+
+JsonSchema = dict[str, Any]
+
+TYPE_WORDS = {
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "boolean": "true or false",
+    "null": "null",
+    "object": "a mapping",
+}
+BOUND_SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
 @dataclass(frozen=True)
@@ -22,79 +34,118 @@ class Key:
 
 @cache
 def keys() -> dict[str, Key]:
+    """By dotted name, such as train.steps. A section is no key, but `reward` is one."""
+    table = {}
+    for name, field in _fields().items():
+        default = json.dumps(field["default"]) if "default" in field else ""
+        table[name] = Key(_allowed(field), default, field["description"])
+    return table
+
+
+def _fields() -> dict[str, JsonSchema]:
     schema = Recipe.model_json_schema()
-    fields: dict[str, Any] = {}
+    definitions = schema["$defs"]
+    fields = {}
     for name, field in schema["properties"].items():
-        if "$ref" in field:
-            for key, value in schema["$defs"][field["$ref"].rpartition("/")[2]]["properties"].items():
-                inner = schema["$defs"]["Lora"]["properties"] if key == "lora" else {}
-                fields |= {f"{name}.{key}": value} | {f"{name}.{key}.{part}": one for part, one in inner.items()}
-        else:
+        if "$ref" not in field:
             fields[name] = field
-    return {
-        name: Key(_allowed(field), json.dumps(field["default"]) if "default" in field else "", field["description"])
-        for name, field in fields.items()
-    }
+            continue
+        section = definitions[_class_name(field)]
+        for key, key_field in section["properties"].items():
+            fields[f"{name}.{key}"] = key_field
+            if key == "lora":  # the only key that has keys of its own
+                for lora_key, lora_field in definitions["Lora"]["properties"].items():
+                    fields[f"{name}.lora.{lora_key}"] = lora_field
+    return fields
 
 
-def _allowed(field: dict[str, Any]) -> str:
+def _class_name(field: JsonSchema) -> str:
+    """Lora for {"$ref": "#/$defs/Lora"}"""
+    return str(field["$ref"].rpartition("/")[2])
+
+
+def _allowed(field: JsonSchema) -> str:
+    """In words, such as "a whole number >= 1 or null"."""
     if "anyOf" in field:
-        return " or ".join(map(_allowed, field["anyOf"]))
+        return " or ".join(_allowed(option) for option in field["anyOf"])
     if "$ref" in field:
-        return f"a mapping of {', '.join((Lora if field['$ref'].endswith('Lora') else Reward).model_fields)}"
+        section = Lora if _class_name(field) == "Lora" else Reward
+        return f"a mapping of {', '.join(section.model_fields)}"
     if "pattern" in field:
         return f"text that starts with {field['pattern'].lstrip('^')}"
-    if "enum" in field or "const" in field:
-        return " or ".join(map(str, field.get("enum") or [field["const"]]))
+    if "enum" in field:
+        return " or ".join(str(choice) for choice in field["enum"])
+    if "const" in field:
+        return str(field["const"])
     if field["type"] == "array":
         return f"a list, each {_allowed(field['items'])}"
-    kinds = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
-    bounds = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
-    limits = " and ".join(f"{sign} {field[bound]}" for bound, sign in bounds.items() if bound in field)
-    return f"{(kinds | {'null': 'null', 'object': 'a mapping'})[field['type']]} {limits}".strip()
+    kind = TYPE_WORDS[field["type"]]
+    bounds = [f"{sign} {field[bound]}" for bound, sign in BOUND_SIGNS.items() if bound in field]
+    if bounds:
+        return f"{kind} {' and '.join(bounds)}"
+    return kind
 
 
 def explain(error: ValidationError, values: dict[str, Any]) -> list[str]:
-    """One sentence for each wrong key."""
-    problems: dict[str, str] = {}
+    """One sentence for each wrong key. Pydantic has a problem for each member of a union, and the first is taken."""
+    sentences: dict[str, str] = {}
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
-        key = path[0] if path and path[0] in keys() else ".".join(path[: 3 if path[1:2] == ["lora"] else 2])
-        if not path or problem["type"] == "value_error":
-            text = problem["msg"].removeprefix("Value error, ")
-        elif problem["type"] == "extra_forbidden" and key == "reward":
-            text = problems[key] = f"{path[-1]} is not a key of a reward.{nearest(path[-1], Reward.model_fields)}"
-        elif problem["type"] in ("extra_forbidden", "invalid_key"):
-            text = f"{key} is not a key.{_suggestion(key)}"
-        elif problem["type"] == "missing" and key.startswith("model"):
-            text = "model.name is required."
-        elif key in keys():
-            given = reduce(getitem, key.split("."), values)
-            text = f"{key} must be {keys()[key].allowed}, not {json.dumps(given, default=str)}."
-        else:
-            inside = ", ".join(name for name in keys() if name.startswith(f"{key}."))
-            text = f"{key} is a section, not a value. Its keys are {inside}."
-        problems.setdefault(key, text)
-    return list(problems.values())
+        key = _key_at(path)
+        if problem["type"] == "extra_forbidden" and key == "reward":
+            # This says more than the earlier problems of `reward`, which are that it is not text.
+            sentences[key] = f"{path[-1]} is not a key of a reward.{nearest(path[-1], Reward.model_fields)}"
+        elif key not in sentences:
+            sentences[key] = _sentence(problem, key, values)
+    return list(sentences.values())
+
+
+def _key_at(path: list[str]) -> str:
+    """Pydantic's path goes on into a union's members: model.lora.alpha.float is the key model.lora.alpha."""
+    if path and path[0] in keys():
+        return path[0]
+    is_in_lora = len(path) > 1 and path[1] == "lora"
+    depth = 3 if is_in_lora else 2
+    return ".".join(path[:depth])
+
+
+def _sentence(problem: ErrorDetails, key: str, values: dict[str, Any]) -> str:
+    if not problem["loc"] or problem["type"] == "value_error":  # from our own validators
+        return problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        return f"{key} is not a key.{_suggestion(key)}"
+    if problem["type"] == "missing" and key.startswith("model"):
+        return "model.name is required."
+    if key in keys():
+        given = values
+        for part in key.split("."):
+            given = given[part]
+        return f"{key} must be {keys()[key].allowed}, not {json.dumps(given, default=str)}."
+    return f"{key} is a section, not a value. Its keys are {', '.join(_keys_in(key))}."
+
+
+def _keys_in(section: str) -> list[str]:
+    return [key for key in keys() if key.startswith(f"{section}.")]
 
 
 def _suggestion(wrong: str) -> str:
     section, _, name = wrong.rpartition(".")
-    misplaced = [key for key in keys() if key.rpartition(".")[2] == name]
-    if misplaced:
-        return f" Did you mean {' or '.join(misplaced)}?"
+    in_other_sections = [key for key in keys() if key.rpartition(".")[2] == name]
+    if in_other_sections:
+        return f" Did you mean {' or '.join(in_other_sections)}?"
     if not section:
         return nearest(wrong, [*Recipe.model_fields, "defaults", *keys()])
-    return nearest(wrong, [key for key in keys() if key.startswith(f"{section}.")])
+    return nearest(wrong, _keys_in(section))
 
 
 def reference_page() -> str:
     lines = ["# Recipe keys", "", "`tools/write-docs` generates this page from the schema."]
-    section = None
+    previous_section = None
     for name, key in keys().items():
-        if section != name.partition(".")[0]:
-            section = name.partition(".")[0]
+        section = name.partition(".")[0]
+        if section != previous_section:
             lines += ["", f"## {section}", "", "| Key | Default | Allowed | Meaning |", "|---|---|---|---|"]
+            previous_section = section
         default = f"`{key.default}`".replace('"', "") if key.default else "required"
         lines.append(f"| `{name}` | {default} | {key.allowed} | {key.meaning} |")
     return "\n".join(lines) + "\n"

@@ -50,8 +50,11 @@ class Recipe(Section):
 
     @property
     def rewards(self) -> list[Reward]:
-        listed = [self.reward] if isinstance(self.reward, str) else self.reward or []
-        return [Reward(function=reward) if isinstance(reward, str) else reward for reward in listed]
+        if self.reward is None:
+            return []
+        if isinstance(self.reward, str):
+            return [Reward(function=self.reward)]
+        return [Reward(function=reward) if isinstance(reward, str) else reward for reward in self.reward]
 
     @property
     def has_rewards(self) -> bool:
@@ -64,11 +67,12 @@ class Recipe(Section):
     @property
     def roles(self) -> list[Role]:
         """The models that the trainer's devices hold."""
-        needs: dict[Role, bool] = {
-            "critic": self.algorithm.advantage == "gae",
-            "teacher": self.algorithm.loss == "distill",
-        }
-        return ["policy", *(role for role, is_needed in needs.items() if is_needed)]
+        roles: list[Role] = ["policy"]
+        if self.algorithm.advantage == "gae":
+            roles.append("critic")
+        if self.algorithm.loss == "distill":
+            roles.append("teacher")
+        return roles
 
     @property
     def devices(self) -> int:
@@ -80,25 +84,32 @@ class Recipe(Section):
 
     @property
     def generator_devices(self) -> int:
-        return self.generation.dedicated_devices or self.devices
+        dedicated = self.generation.dedicated_devices
+        return dedicated if dedicated > 0 else self.devices
 
     @property
     def data_parallel(self) -> int:
-        return self.trainer_ranks // (self.parallel.tensor * self.parallel.pipeline * self.parallel.context)
+        model_parallel = self.parallel.tensor * self.parallel.pipeline * self.parallel.context
+        return self.trainer_ranks // model_parallel
 
     @model_validator(mode="before")
     @classmethod
     def _without_rewards(cls, values: Any) -> Any:
         """Other defaults, where the loss needs no reward."""
-        algorithm, output = values.get("algorithm"), values.get("output", {})
-        if isinstance(algorithm, dict) and algorithm.get("name") in ("sft", "distill") and not values.get("reward"):
-            output = {"best_metric": "validation/loss"} | output if isinstance(output, dict) else output
-            return values | {"reward": None, "output": output}
-        return values
+        algorithm = values.get("algorithm")
+        is_imitation = isinstance(algorithm, dict) and algorithm.get("name") in ("sft", "distill")
+        if not is_imitation or values.get("reward"):
+            return values
+        output = values.get("output", {})
+        if isinstance(output, dict):
+            output = {"best_metric": "validation/loss"} | output
+        return values | {"reward": None, "output": output}
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        train, optimizer, dedicated = self.train, self.optimizer, self.generation.dedicated_devices
+        train = self.train
+        optimizer = self.optimizer
+        dedicated = self.generation.dedicated_devices
         if self.trainer_ranks < 1:
             raise ValueError(
                 f"generation.dedicated_devices is {dedicated}, which leaves none of the cluster's {self.devices} "
@@ -115,7 +126,8 @@ class Recipe(Section):
             raise ValueError("data.system_prompt needs data.chat_template.")
         if self.environment.name and not self.data.chat_template:
             raise ValueError("environment.name needs data.chat_template.")
-        if not self.has_rewards and (self.algorithm.advantage != "none" or self.algorithm.dynamic_sampling):
+        needs_rewards = self.algorithm.advantage != "none" or self.algorithm.dynamic_sampling
+        if needs_rewards and not self.has_rewards:
             raise ValueError("reward can be empty only with an environment.name.")
         if self.data.prompt_template and "{prompt}" not in self.data.prompt_template:
             raise ValueError("data.prompt_template must have {prompt} in it.")

@@ -62,20 +62,28 @@ def check_passed_through(recipe: Recipe) -> list[str]:
 def _check(
     block: str, options: dict[str, Any], package: str, classes: dict[str, list[str]], decided_by: dict[str, str]
 ) -> list[str]:
+    """`classes` names the dataclasses of its options, by the file that they are in."""
     if not options:
         return []
-    known = {field for file, names in classes.items() for field in _fields(package, file, names)}
-    return [
-        f"{block}.{name} is decided by {decided_by[name]}: set that instead."
-        if name in decided_by
-        else f"{block}.{name} is not an option of {package}.{nearest(name, known)}"
-        for name in options
-        if name in decided_by or name not in known
-    ]
+    known = set()
+    for file, class_names in classes.items():
+        known.update(_fields(package, file, class_names))
+    problems = []
+    for name in options:
+        if name in decided_by:
+            problems.append(f"{block}.{name} is decided by {decided_by[name]}: set that instead.")
+        elif name not in known:
+            problems.append(f"{block}.{name} is not an option of {package}.{nearest(name, known)}")
+    return problems
 
 
-def _fields(package: str, file: str, classes: list[str]) -> list[str]:
+def _fields(package: str, file: str, class_names: list[str]) -> list[str]:
     """The fields of dataclasses, read from their source: importing them takes ten seconds."""
-    module = ast.parse(Path(str(distribution(package).locate_file(file))).read_bytes())
-    bodies = [node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name in classes]
-    return [ast.unparse(line.target) for body in bodies for line in body if isinstance(line, ast.AnnAssign)]
+    source = Path(str(distribution(package).locate_file(file)))
+    module = ast.parse(source.read_bytes())
+    fields = []
+    for node in module.body:
+        if isinstance(node, ast.ClassDef) and node.name in class_names:
+            annotated = [statement for statement in node.body if isinstance(statement, ast.AnnAssign)]
+            fields += [ast.unparse(statement.target) for statement in annotated]
+    return fields
