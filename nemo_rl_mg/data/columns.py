@@ -1,33 +1,84 @@
 """Which columns hold the prompt and the answer, and what a row then says."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Self
 
 from nemo_rl_mg.config.schema import Data
-from nemo_rl_mg.data.text_files import Row
+from nemo_rl_mg.data.rows import Row
 from nemo_rl_mg.errors import InputError, nearest
 
-Messages = list[dict[str, Any]]
+Message = dict[str, Any]  # a role, with content or tool calls, and whatever else a chat template reads
+Messages = list[Message]
+Ranks = tuple[tuple[str, ...], ...]
 
 PROMPTS = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
 # A name in an earlier rank wins: next to an `answer`, a `solution` is the working.
-ANSWERS = (
+ANSWERS: Ranks = (
     ("reward_model.ground_truth",),
     ("answer", "expected_answer", "final_answer", "ground_truth", "label", "target"),
     ("solution",),
 )
-COMPLETIONS = (("completion",), ("response", "output", "generated_solution"), ("solution",), ("answer", "target"))
+COMPLETIONS: Ranks = (
+    ("completion",),
+    ("response", "output", "generated_solution"),
+    ("solution",),
+    ("answer", "target"),
+)
 SOURCES = ("data_source", "problem_source")
+GSM8K_FINAL_ANSWER = re.compile(r"\n#### *(.+?)\s*$")
 
 
 @dataclass(frozen=True)
 class Example:
     row: Row
     prompt: str | Messages
-    answer: Any
+    answer: Any  # whatever the file has there
     source: str | None
     completion: Messages | None = None  # what follows the prompt in a demonstration
+
+
+class ColumnNames:
+    """A row's columns, nested ones too, found whatever their case and spacing."""
+
+    def __init__(self, row: Row) -> None:
+        self._by_normal_name = {_normalise(name): name for name in _column_names(row)}
+
+    def __contains__(self, normal_name: str) -> bool:
+        return normal_name in self._by_normal_name
+
+    def among(self, normal_names: tuple[str, ...]) -> list[str]:
+        """Those that the row has, as it spells them."""
+        return [self._by_normal_name[name] for name in normal_names if name in self]
+
+    def find(self, role: str, chosen: str | None, ranks: Ranks) -> str | None:
+        """The one that the recipe has `chosen` for the role, or else the only one in the first rank that has any."""
+        if chosen:
+            return self._find_chosen(role, chosen)
+        for rank in ranks:
+            found = self.among(rank)
+            if len(found) > 1:
+                raise InputError(f"the {role} could be {' or '.join(found)}. Name one in data.{role}_column.")
+            if found:
+                return found[0]
+        return None
+
+    def require(self, role: str, chosen: str | None, ranks: Ranks) -> str:
+        name = self.find(role, chosen, ranks)
+        if name is None:
+            raise InputError(f"no column is known as the {role}. Name one in data.{role}_column. {self._listing()}")
+        return name
+
+    def _find_chosen(self, role: str, chosen: str) -> str:
+        normal_name = _normalise(chosen)
+        if normal_name not in self:
+            suggestion = nearest(chosen, self._by_normal_name.values())
+            raise InputError(f"there is no data.{role}_column {chosen}.{suggestion} {self._listing()}")
+        return self._by_normal_name[normal_name]
+
+    def _listing(self) -> str:
+        return f"Its columns are {', '.join(self._by_normal_name.values())}."
 
 
 @dataclass(frozen=True)
@@ -40,92 +91,140 @@ class Columns:
 
     @classmethod
     def recognise(cls, row: Row, options: Data, needs_answer: bool, needs_completion: bool = False) -> Self:
-        names = {_plain(name): name for name in _names(row)}
-
-        def find(role: str, chosen: str | None, ranks: tuple[tuple[str, ...], ...], is_needed: bool) -> str | None:
-            found = next(filter(None, ([names[name] for name in rank if name in names] for rank in ranks)), [])
-            if chosen and _plain(chosen) in names:
-                return chosen if chosen in names.values() else names[_plain(chosen)]
-            columns = f"Its columns are {', '.join(names.values())}."
-            if chosen:
-                raise InputError(f"there is no data.{role}_column {chosen}.{nearest(chosen, names.values())} {columns}")
-            if len(found) > 1:
-                raise InputError(f"the {role} could be {' or '.join(found)}. Name one in data.{role}_column.")
-            if is_needed and not found:
-                raise InputError(f"no column is known as the {role}. Name one in data.{role}_column. {columns}")
-            return found[0] if found else None
-
+        names = ColumnNames(row)
+        # In verl's layout it is `prompt`, whatever other columns there are.
         is_verl = "reward_model.ground_truth" in names and "prompt" in names
-        prompt = find("prompt", options.prompt_column, (("prompt",),) if is_verl else (PROMPTS,), True)
-        source = next((names[name] for name in SOURCES if name in names), None)
-        if not needs_completion:
-            return cls(str(prompt), find("answer", options.answer_column, ANSWERS, needs_answer), source, needs_answer)
-        messages = _at(row, prompt)
-        has_replies = isinstance(messages, list) and any(_is_message(one) and _is_reply(one) for one in messages)
-        is_whole = has_replies and "completion" not in names
-        completion = (
-            prompt
-            if is_whole and not options.completion_column
-            else find("completion", options.completion_column, COMPLETIONS, True)
-        )
-        return cls(str(prompt), None, source, False, completion)
+        prompt_names = ("prompt",) if is_verl else PROMPTS
+        prompt = names.require("prompt", options.prompt_column, (prompt_names,))
+        sources = names.among(SOURCES)
+        source = sources[0] if sources else None
+
+        if needs_completion:
+            has_own_column = options.completion_column is not None or "completion" in names
+            if _has_replies(_value_at(row, prompt)) and not has_own_column:
+                completion = prompt
+            else:
+                completion = names.require("completion", options.completion_column, COMPLETIONS)
+            return cls(prompt, answer=None, source=source, needs_answer=False, completion=completion)
+
+        answer: str | None
+        if needs_answer:
+            answer = names.require("answer", options.answer_column, ANSWERS)
+        else:
+            answer = names.find("answer", options.answer_column, ANSWERS)
+        return cls(prompt, answer, source, needs_answer)
 
     def read(self, row: Row) -> Example:
-        prompt, answer, source = _text_or_messages(row, self.prompt), _at(row, self.answer), _at(row, self.source)
+        prompt = _text_or_messages(row, self.prompt)
         completion = None
         if self.completion:
-            whole = _text_or_messages(row, self.completion)
-            completion = [{"role": "assistant", "content": whole}] if isinstance(whole, str) else whole
-            first = next((at for at, message in enumerate(completion) if _is_reply(message)), None)
-            if first is None or (self.completion == self.prompt) != (first > 0):
-                raise InputError(f"{self.completion} must have a reply of the assistant's, which follows the prompt.")
-            if first:
-                prompt, completion = completion[:first], completion[first:]
-        if isinstance(answer, str) and (worked := re.search(r"\n#### *(.+?)\s*$", answer)):
-            answer = worked[1]  # GSM8K's
-        if self.needs_answer and (answer is None or answer != answer or not str(answer).strip()):
-            raise InputError(f"{self.answer} is empty.")
-        return Example(row, prompt, answer, None if source in (None, "") else str(source), completion)
+            messages = _as_messages(_text_or_messages(row, self.completion))
+            first_reply = self._find_first_reply(messages)
+            completion = messages[first_reply:]
+            if self.completion == self.prompt:
+                prompt = messages[:first_reply]
+        return Example(row, prompt, self._read_answer(row), self._read_source(row), completion)
 
     def __str__(self) -> str:
         roles = {"prompt": self.prompt, "answer": self.answer, "completion": self.completion, "source": self.source}
         return ", ".join(f'{role} in "{name}"' for role, name in roles.items() if name)
 
+    def _find_first_reply(self, messages: Messages) -> int:
+        """A completion's own column must start with it. A whole conversation must have the prompt before it."""
+        replies = [index for index, message in enumerate(messages) if _is_reply(message)]
+        if not replies:
+            follows_the_prompt = False
+        elif self.completion == self.prompt:
+            follows_the_prompt = replies[0] > 0
+        else:
+            follows_the_prompt = replies[0] == 0
+        if not follows_the_prompt:
+            raise InputError(f"{self.completion} must have a reply of the assistant's, which follows the prompt.")
+        return replies[0]
+
+    def _read_answer(self, row: Row) -> object:
+        answer = _value_at(row, self.answer)
+        if isinstance(answer, str):
+            final_answer = GSM8K_FINAL_ANSWER.search(answer)
+            if final_answer:
+                answer = final_answer[1]
+        if self.needs_answer and _is_empty(answer):
+            raise InputError(f"{self.answer} is empty.")
+        return answer
+
+    def _read_source(self, row: Row) -> str | None:
+        source = _value_at(row, self.source)
+        return None if source in (None, "") else str(source)
+
 
 def names_a_prompt(options: Data, cells: list[str]) -> bool:
-    wanted = [_plain(options.prompt_column).partition(".")[0]] if options.prompt_column else PROMPTS
-    return any(_plain(cell).partition(".")[0] in wanted for cell in cells)
+    """Whether these cells could be a header. A nested column, such as info.question, is there by its outer name."""
+    wanted = (_outer_name(options.prompt_column),) if options.prompt_column else PROMPTS
+    return any(_outer_name(cell) in wanted for cell in cells)
 
 
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
+    """final_answer for " Final Answer" and for "final-answer"."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _names(row: Row) -> list[str]:
-    nested = [f"{name}.{inner}" for name, value in row.items() if isinstance(value, dict) for inner in _names(value)]
-    return [*row, *nested]
+def _outer_name(name: str) -> str:
+    return _normalise(name).partition(".")[0]
 
 
-def _at(row: Any, name: str | None) -> Any:
+def _column_names(row: Row) -> list[str]:
+    """{"a": 1, "b": {"c": 2}} has a, b and b.c."""
+    names = list(row)
+    for name, value in row.items():
+        if isinstance(value, dict):
+            names.extend(f"{name}.{inner}" for inner in _column_names(value))
+    return names
+
+
+def _value_at(row: object, name: str | None) -> object:
+    """A dot reaches into a nested column, unless a column has it in its own name. None if there is none."""
     if name is None or not isinstance(row, dict):
         return None
+    if name in row:
+        return row[name]
     outer, _, inner = name.partition(".")
-    return row[name] if name in row else _at(row.get(outer), inner)
+    return _value_at(row.get(outer), inner)
 
 
 def _text_or_messages(row: Row, name: str) -> str | Messages:
-    value = _at(row, name)
-    if isinstance(value, list) and value and all(map(_is_message, value)):
-        return [{key: part for key, part in message.items() if part is not None} for message in value]
-    if not (isinstance(value, str) and value.strip()):
-        raise InputError(f"{name} must be text, or messages with a role and content, not {value!r:.80}.")
-    return value
+    value = _value_at(row, name)
+    if isinstance(value, list) and value and all(_is_message(message) for message in value):
+        return [_without_nulls(message) for message in value]
+    if isinstance(value, str) and value.strip():
+        return value
+    raise InputError(f"{name} must be text, or messages with a role and content, not {value!r:.80}.")
 
 
-def _is_reply(message: dict[str, Any]) -> bool:
+def _without_nulls(message: Message) -> Message:
+    """Parquet gives each message every key that any has, and a chat template may ask only whether a key is there."""
+    return {key: value for key, value in message.items() if value is not None}
+
+
+def _as_messages(completion: str | Messages) -> Messages:
+    if isinstance(completion, str):
+        return [{"role": "assistant", "content": completion}]
+    return completion
+
+
+def _is_empty(answer: object) -> bool:
+    is_nan = isinstance(answer, float) and math.isnan(answer)  # as pandas writes a missing value
+    return answer is None or is_nan or not str(answer).strip()
+
+
+def _has_replies(value: object) -> bool:
+    return isinstance(value, list) and any(_is_message(message) and _is_reply(message) for message in value)
+
+
+def _is_reply(message: Message) -> bool:
     return bool(message.get("role") == "assistant")
 
 
-def _is_message(message: Any) -> bool:
-    has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
-    return has_role and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return isinstance(value.get("content"), str) or bool(value.get("tool_calls"))

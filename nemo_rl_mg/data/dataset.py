@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 import numpy as np
 import xxhash
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.columns import Columns, Example, names_a_prompt
 from nemo_rl_mg.data.tables import Table, open_tables
 from nemo_rl_mg.errors import InputError
@@ -19,70 +19,104 @@ from nemo_rl_mg.errors import InputError
 log = logging.getLogger(__name__)
 
 CHECKED_ROWS = 50_000  # at the start. The rest are checked as they are drawn.
+FINGERPRINTED_ROWS = 8
 
 
 class Dataset:
-    def __init__(self, recipe: Recipe, split: str) -> None:
-        key, names = f"data.{split}", getattr(recipe.data, split)
+    """The rows of all its tables, numbered one after another."""
+
+    def __init__(self, recipe: ResolvedRecipe, split: str) -> None:
+        key = f"data.{split}"
+        names = getattr(recipe.data, split)
         if names is None:
             raise InputError(f"{key} is required.")
-        names = [names] if isinstance(names, str) else names
-        self._tables = list(open_tables(names, key, partial(names_a_prompt, recipe.data)))
-        self._starts = [0, *itertools.accumulate(map(len, self._tables))]
-        self._seed, self._columns = recipe.train.seed, []
-        needs_answer = any(reward.function == "math" and not reward.sources for reward in recipe.rewards)
-        prompts = []
+        if isinstance(names, str):
+            names = [names]
+        self._seed = recipe.train.seed
+        self._tables = list(open_tables(names, key, is_header=partial(names_a_prompt, recipe.data)))
+        table_sizes = [len(table) for table in self._tables]
+        self._table_starts = [0, *itertools.accumulate(table_sizes)]
+
+        self._columns: list[Columns] = []  # of each table
+        prompt_hashes: list[int] = []
+        checked_rows_per_table = max(1, CHECKED_ROWS // len(self._tables))
         for table in self._tables:
-            if not len(table):
+            if len(table) == 0:
                 raise InputError(f"{key}: {table.name} has no rows.")
-            with _blaming(table, 0):
-                self._columns.append(
-                    Columns.recognise(next(table.rows(0, 1)), recipe.data, needs_answer, not recipe.generates)
-                )
-            for index, row in enumerate(table.rows(0, min(len(table), max(1, CHECKED_ROWS // len(self._tables))))):
-                with _blaming(table, index):
-                    prompts.append(hash(str(self._columns[-1].read(row).prompt)))
-        self.repeats = len(prompts) - len(set(prompts))
-        among = f" of the first {len(prompts):,}" if len(prompts) < len(self) else ""
-        repeats = f"; {self.repeats:,}{among} repeat an earlier prompt" if self.repeats else ""
-        log.info(
-            "%s: %s rows, %s%s", key, f"{len(self):,}", " or ".join(dict.fromkeys(map(str, self._columns))), repeats
-        )
+            columns = _recognise_columns(table, recipe)
+            self._columns.append(columns)
+            for example in _first_examples(table, columns, checked_rows_per_table):
+                prompt_hashes.append(hash(str(example.prompt)))
+        self.repeats = len(prompt_hashes) - len(set(prompt_hashes))
+        log.info("%s: %s", key, self._describe(checked_rows=len(prompt_hashes)))
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self._table_starts[-1]
 
     def __getitem__(self, index: int) -> Example:
-        at = bisect.bisect(self._starts, index) - 1
-        table, index = self._tables[at], index - self._starts[at]
-        with _blaming(table, index):
-            return self._columns[at].read(next(table.rows(index, index + 1)))
+        table_index, row_index = self._locate(index)
+        table = self._tables[table_index]
+        with _error_context(table, row_index):
+            row = next(table.rows(row_index, row_index + 1))
+            return self._columns[table_index].read(row)
 
     def fingerprint(self) -> str:
         """Of a few prompts, so that a bad row can be mended without ending the run."""
-        examples = [self[at] for at in range(min(len(self), 8))]
-        texts = [one.prompt for one in examples] + [one.completion for one in examples if one.completion]
-        return xxhash.xxh3_64_hexdigest(json.dumps(texts, default=str).encode())
+        examples = [self[index] for index in range(min(len(self), FINGERPRINTED_ROWS))]
+        prompts = [example.prompt for example in examples]
+        completions = [example.completion for example in examples if example.completion]
+        text = json.dumps([*prompts, *completions], default=str)
+        return xxhash.xxh3_64_hexdigest(text.encode())
 
     def place(self, index: int) -> str:
-        at = bisect.bisect(self._starts, index) - 1
-        return self._tables[at].place(index - self._starts[at])
+        """Where a person would look for this row."""
+        table_index, row_index = self._locate(index)
+        return self._tables[table_index].place(row_index)
 
     def drawn_at(self, position: int) -> int:
         """The row at this position of an endless stream, in which each epoch is shuffled anew."""
         epoch, offset = divmod(position, len(self))
-        return int(_order(self._seed, epoch, len(self))[offset])
+        return int(_shuffled_rows(self._seed, epoch, len(self))[offset])
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The table, and the row in it. Tables of 3 and 2 rows start at [0, 3, 5], so row 4 is row 1 of table 1."""
+        table_index = bisect.bisect(self._table_starts, index) - 1
+        return table_index, index - self._table_starts[table_index]
+
+    def _describe(self, checked_rows: int) -> str:
+        distinct_layouts = dict.fromkeys(str(columns) for columns in self._columns)
+        description = f"{len(self):,} rows, {' or '.join(distinct_layouts)}"
+        if self.repeats:
+            among = f" of the first {checked_rows:,}" if checked_rows < len(self) else ""
+            description += f"; {self.repeats:,}{among} repeat an earlier prompt"
+        return description
+
+
+def _recognise_columns(table: Table, recipe: ResolvedRecipe) -> Columns:
+    # A reward for only some sources leaves the other rows free to have no answer.
+    needs_answer = any(reward.function == "math" and not reward.sources for reward in recipe.rewards)
+    with _error_context(table, 0):
+        first_row = next(table.rows(0, 1))
+        return Columns.recognise(first_row, recipe.data, needs_answer, needs_completion=not recipe.generates)
+
+
+def _first_examples(table: Table, columns: Columns, count: int) -> Iterator[Example]:
+    for index, row in enumerate(table.rows(0, min(len(table), count))):
+        with _error_context(table, index):
+            example = columns.read(row)
+        yield example
 
 
 @lru_cache(maxsize=1)
-def _order(seed: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(
-        size
-    )  # the generator that NumPy keeps stable
+def _shuffled_rows(seed: int, epoch: int, size: int) -> np.ndarray:
+    seed_high, seed_low = divmod(seed, 2**32)  # it takes numbers of 32 bits
+    generator = np.random.RandomState([seed_high, seed_low, epoch])  # the generator that NumPy keeps stable
+    return generator.permutation(size)
 
 
 @contextmanager
-def _blaming(table: Table, index: int) -> Iterator[None]:
+def _error_context(table: Table, index: int) -> Iterator[None]:
+    """Puts the row's file and line before a message."""
     try:
         yield
     except InputError as error:

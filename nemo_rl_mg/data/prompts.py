@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.data.chat import Chat, Tools
 from nemo_rl_mg.data.columns import Example, Messages
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.errors import InputError
@@ -27,50 +26,73 @@ class Prompt:
 
 
 class Prompts:
-    def __init__(self, dataset: Dataset, chat: Chat, recipe: Recipe, longest: int, tools: list[Any] | None) -> None:
-        self.dataset, self._chat, self._longest, self._tools = dataset, chat, longest, tools
-        self._longest_whole = longest + recipe.generation.max_new_tokens
-        self._drops = recipe.data.long_prompts == "drop"
+    def __init__(self, dataset: Dataset, chat: Chat, recipe: ResolvedRecipe, longest: int, tools: Tools | None) -> None:
+        """`longest` is the most tokens that a prompt may have."""
+        self.dataset = dataset
+        self._chat = chat
+        self._tools = tools
+        self._max_prompt_tokens = longest
+        self._max_total_tokens = longest + recipe.generation.max_new_tokens
+        self._drops_long_prompts = recipe.data.long_prompts == "drop"
 
     def draw(self, position: int) -> Prompt:
         """The first that fits, from this position of the shuffled stream on."""
-        for at in range(position, position + min(2 * len(self.dataset), MOST_DROPPED_IN_A_ROW)):
-            if prompt := self._make(at, self.dataset.drawn_at(at)):
+        # Wherever it starts, a stretch of two epochs has one whole epoch in it, and so every row.
+        attempts = min(2 * len(self.dataset), MOST_DROPPED_IN_A_ROW)
+        for candidate in range(position, position + attempts):
+            prompt = self._tokenize_row(self.dataset.drawn_at(candidate), position=candidate)
+            if prompt is not None:
                 return prompt
-        raise InputError(f"data.train: no prompt fits in data.max_prompt_tokens, {self._longest}.")
+        raise InputError(f"data.train: no prompt fits in data.max_prompt_tokens, {self._max_prompt_tokens}.")
 
     def __iter__(self) -> Iterator[Prompt]:
         """All that fit, in the file's order."""
-        return filter(None, (self._make(index, index) for index in range(len(self.dataset))))
+        for index in range(len(self.dataset)):
+            prompt = self._tokenize_row(index, position=index)
+            if prompt is not None:
+                yield prompt
 
-    def _make(self, position: int, index: int) -> Prompt | None:
+    def _tokenize_row(self, index: int, position: int) -> Prompt | None:
+        """None if it is dropped for its length."""
         example = self.dataset[index]
         try:
-            formatted = self._chat.format_prompt(example.prompt)
-            tools = _own_tools(example) if example.completion else self._tools
-            ids = self._chat.encode(formatted, tools)
-            if not len(ids):
-                raise InputError("its prompt has no tokens.")
-            turns = self._chat.encode_turns(formatted, example.completion, tools) if example.completion else []
-            if (excess := self._excess(len(ids), sum(map(len, turns)))) and not self._drops:
-                raise InputError(excess)
+            prompt = self._tokenize(example, position)
         except InputError as error:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
-        return None if excess else Prompt(position, example, formatted, ids, turns)
+        problem = self._length_problem(prompt)
+        if problem is None:
+            return prompt
+        if self._drops_long_prompts:
+            return None
+        raise InputError(f"{self.dataset.place(index)}: {problem}")
 
-    def _excess(self, prompt: int, rest: int) -> str | None:
-        if prompt > self._longest:
-            return f"its prompt has {prompt} tokens, and data.max_prompt_tokens is {self._longest}."
-        if prompt + rest > self._longest_whole:
-            return f"it has {prompt + rest} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
+    def _tokenize(self, example: Example, position: int) -> Prompt:
+        formatted = self._chat.format_prompt(example.prompt)
+        tools = _own_tools(example) if example.completion else self._tools
+        ids = self._chat.encode(formatted, tools)
+        if len(ids) == 0:
+            raise InputError("its prompt has no tokens.")
+        turns = self._chat.encode_turns(formatted, example.completion, tools) if example.completion else []
+        return Prompt(position, example, formatted, ids, turns)
+
+    def _length_problem(self, prompt: Prompt) -> str | None:
+        prompt_tokens = len(prompt.ids)
+        if prompt_tokens > self._max_prompt_tokens:
+            return f"its prompt has {prompt_tokens} tokens, and data.max_prompt_tokens is {self._max_prompt_tokens}."
+        total_tokens = prompt_tokens + sum(len(turn) for turn in prompt.turns)
+        if total_tokens > self._max_total_tokens:
+            return f"it has {total_tokens} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
         return None
 
 
-def _own_tools(example: Example) -> list[Any] | None:
-    """A demonstration's column `tools`."""
-    tools = example.row.get("tools") or None
-    with suppress(ValueError):
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    if not (tools is None or isinstance(tools, list)):
+def _own_tools(example: Example) -> Tools | None:
+    """A demonstration's column `tools`, which may be written as JSON."""
+    tools = example.row.get("tools")
+    if not tools:
+        return None
+    if isinstance(tools, str):
+        with suppress(ValueError):  # other text is refused below
+            tools = json.loads(tools)
+    if tools is not None and not isinstance(tools, list):
         raise InputError(f"tools must be a list, not {tools!r:.80}.")
     return tools
