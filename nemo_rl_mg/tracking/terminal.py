@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,6 +20,7 @@ SHOWN = {
     "validation/reward": "validation {:.3f}",
     "validation/loss": "validation loss {:.4f}",
 }
+TIMED_STEPS = 20  # the time left is worked out from the mean of the last so many
 
 
 class Terminal(logging.Handler):
@@ -30,8 +32,10 @@ class Terminal(logging.Handler):
         self._progress: Progress | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_warning = record.levelno > logging.INFO
-        self._console.print("Warning: " * is_warning + record.getMessage(), style="yellow" if is_warning else None)
+        if record.levelno > logging.INFO:
+            self._console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            self._console.print(record.getMessage())
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -42,22 +46,33 @@ class Terminal(logging.Handler):
 
     @contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._steps, self._seconds = steps, list[float]()
+        self._steps = steps
+        self._step_seconds: deque[float] = deque(maxlen=TIMED_STEPS)
         self._progress = Progress(
-            *columns, console=self._console, transient=True, disable=not self._console.is_terminal
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
         )
         with self._progress:
             self._task = self._progress.add_task("", total=steps, completed=done)
             yield
 
     def show(self, step: int, metrics: dict[str, float]) -> None:
-        parts = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
-        parts += [form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics]
-        if self._progress and step:
-            self._seconds = [*self._seconds[-19:], metrics["timing/train/total_step_time"]]
-            left = f"{timedelta(seconds=round((self._steps - step) * sum(self._seconds) / len(self._seconds)))} left"
-            self._progress.update(self._task, completed=step, description=left)
-            parts += [] if self._console.is_terminal else [left]
-        if len(parts) > 1:
-            self._console.print("  ".join(parts))
+        parts = [template.format(metrics[name]) for name, template in SHOWN.items() if name in metrics]
+        if self._progress and step > 0:  # step 0 only validates
+            self._step_seconds.append(metrics["timing/train/total_step_time"])
+            time_left = f"{self._time_left(step)} left"
+            self._progress.update(self._task, completed=step, description=time_left)
+            if not self._console.is_terminal:  # a log has no bar to show it
+                parts.append(time_left)
+        if parts:
+            digits = len(str(self._steps))
+            self._console.print("  ".join([f"step {step:{digits}}/{self._steps}", *parts]))
+
+    def _time_left(self, step: int) -> timedelta:
+        steps_left = self._steps - step
+        seconds = steps_left * sum(self._step_seconds) / len(self._step_seconds)
+        return timedelta(seconds=round(seconds))

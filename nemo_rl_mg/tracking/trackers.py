@@ -6,22 +6,23 @@ import queue
 import re
 import threading
 import time
-from collections.abc import Callable, Generator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError, nearest
 
 log = logging.getLogger(__name__)
 
-Tracker = Generator[Callable[[int, dict[str, float]], object]]  # gives its function, and cleans up when closed
+Writer = Callable[[int, dict[str, float]], None]  # of a step's metrics
+
 CLOSING_SECONDS = 60
 MLFLOW_OPTIONS = ("tracking_uri", "experiment_name", "run_name", "tags")
 
 
-def check_trackers(recipe: Recipe) -> None:
+def check_trackers(recipe: ResolvedRecipe) -> None:
     for name in ("wandb", "mlflow"):
         if getattr(recipe.tracking, name) is not None and importlib.util.find_spec(name) is None:
             raise InputError(f"tracking.{name} needs the extra: pip install 'nemo-rl-mg[{name}]'")
@@ -30,90 +31,141 @@ def check_trackers(recipe: Recipe) -> None:
             raise InputError(f"tracking.mlflow.{key} is not a key.{nearest(key, MLFLOW_OPTIONS)}")
 
 
+class StepMetrics(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+
+
+class TrackerThread:
+    """Opens a tracker, writes what is put in its queue until None comes, and closes it."""
+
+    def __init__(self, name: str, tracker: AbstractContextManager[Writer]) -> None:
+        self._name = name
+        self._tracker = tracker
+        self._queue: queue.SimpleQueue[StepMetrics | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def send(self, item: StepMetrics) -> None:
+        self._queue.put(item)
+
+    def close(self, deadline: float) -> None:
+        self._queue.put(None)
+        self._thread.join(max(0, deadline - time.monotonic()))
+
+    def _run(self) -> None:
+        try:
+            with self._tracker as write:
+                self._write_until_closed(write)
+        except Exception as error:
+            log.warning("%s failed, and the run goes on without it: %s", self._name, error)
+
+    def _write_until_closed(self, write: Writer) -> None:
+        while True:
+            item = self._queue.get()
+            if item is None:
+                return
+            try:
+                write(item.step, item.metrics)
+            except Exception as error:
+                log.warning("%s lost step %d: %s", self._name, item.step, error)
+
+
 class Trackers:
-    def __init__(self, recipe: Recipe) -> None:
-        self._queues: dict[threading.Thread, queue.SimpleQueue[tuple[int, dict[str, float]] | None]] = {}
-        for name, make in {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}.items():
-            if getattr(recipe.tracking, name) not in (None, False):
-                thread = threading.Thread(target=self._serve, args=(name, make(recipe)), daemon=True)
-                self._queues[thread] = queue.SimpleQueue()
-                thread.start()
+    def __init__(self, recipe: ResolvedRecipe) -> None:
+        self._threads: list[TrackerThread] = []
+        if recipe.tracking.tensorboard:
+            self._threads.append(TrackerThread("tensorboard", _tensorboard(recipe)))
+        # An empty mapping turns these on, with no options.
+        if recipe.tracking.wandb is not None:
+            self._threads.append(TrackerThread("wandb", _wandb(recipe)))
+        if recipe.tracking.mlflow is not None:
+            self._threads.append(TrackerThread("mlflow", _mlflow(recipe)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         deadline = time.monotonic() + CLOSING_SECONDS
-        for thread, waiting in self._queues.items():
-            waiting.put(None)
-            thread.join(max(0, deadline - time.monotonic()))
+        for thread in self._threads:
+            thread.close(deadline)
 
     def send(self, step: int, metrics: dict[str, float]) -> None:
-        for waiting in self._queues.values():
-            waiting.put((step, metrics))
-
-    def _serve(self, name: str, tracker: Tracker) -> None:
-        try:
-            with closing(tracker):
-                write = next(tracker)
-                for step, metrics in iter(self._queues[threading.current_thread()].get, None):
-                    try:
-                        write(step, metrics)
-                    except Exception as error:
-                        log.warning("%s lost step %d: %s", name, step, error)
-        except Exception as error:
-            log.warning("%s failed, and the run goes on without it: %s", name, error)
+        for thread in self._threads:
+            thread.send(StepMetrics(step, metrics))
 
 
-def _tensorboard(recipe: Recipe) -> Tracker:
+@contextmanager
+def _tensorboard(recipe: ResolvedRecipe) -> Iterator[Writer]:
     from tensorboardX import SummaryWriter
 
-    def write(step: int, metrics: dict[str, float]) -> None:
-        for name, value in metrics.items():
-            writer.add_scalar(name, value, step)
-        writer.flush()
-
     with SummaryWriter(str(Path(recipe.output.dir, "tensorboard"))) as writer:
+
+        def write(step: int, metrics: dict[str, float]) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+            writer.flush()
+
         yield write
 
 
-def _wandb(recipe: Recipe) -> Tracker:
+@contextmanager
+def _wandb(recipe: ResolvedRecipe) -> Iterator[Writer]:
     import wandb
 
     folder = Path(recipe.output.dir)
-    kept = folder / "wandb-id"  # so that a resumed run goes on in the same place
-    options: dict[str, Any] = {"name": folder.name, "dir": folder, "config": recipe.model_dump(), "resume": "allow"}
-    options |= {"id": kept.read_text()} if kept.exists() else {}
-    options["settings"] = {"silent": True, "console": "off"}
+    id_file = folder / "wandb-id"  # so that a resumed run goes on in the same place
+    options: dict[str, Any] = {
+        "name": folder.name,
+        "dir": folder,
+        "config": recipe.model_dump(),
+        "resume": "allow",
+        "settings": {"silent": True, "console": "off"},
+    }
+    if id_file.exists():
+        options["id"] = id_file.read_text()
     options |= recipe.tracking.wandb or {}
     run = wandb.init(**options)
+
+    def write(step: int, metrics: dict[str, float]) -> None:
+        run.log({"step": step, **metrics})
+
     try:
-        kept.write_text(run.id)
-        run.define_metric("*", step_metric="step")
-        yield lambda step, metrics: run.log({"step": step, **metrics})
+        id_file.write_text(run.id)
+        run.define_metric("*", step_metric="step")  # W&B's own step can't go back, as a resumed run's does
+        yield write
     finally:
         run.finish()
 
 
-def _mlflow(recipe: Recipe) -> Tracker:
+@contextmanager
+def _mlflow(recipe: ResolvedRecipe) -> Iterator[Writer]:
     from mlflow import MlflowClient
     from mlflow.entities import Metric
 
-    folder, options = Path(recipe.output.dir), recipe.tracking.mlflow or {}
-    client, kept = MlflowClient(options.get("tracking_uri")), folder / "mlflow-id"
-    if not kept.exists():
-        name = options.get("experiment_name", "nemo-rl-mg")
-        found = client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else client.create_experiment(name)
-        run = client.create_run(experiment, tags=options.get("tags"), run_name=options.get("run_name", folder.name))
-        kept.write_text(run.info.run_id)
+    folder = Path(recipe.output.dir)
+    options = recipe.tracking.mlflow or {}
+    client = MlflowClient(options.get("tracking_uri"))
+    id_file = folder / "mlflow-id"  # so that a resumed run goes on in the same place
+    if not id_file.exists():
+        experiment_name = options.get("experiment_name", "nemo-rl-mg")
+        experiment = client.get_experiment_by_name(experiment_name)
+        experiment_id = experiment.experiment_id if experiment else client.create_experiment(experiment_name)
+        run = client.create_run(experiment_id, tags=options.get("tags"), run_name=options.get("run_name", folder.name))
+        id_file.write_text(run.info.run_id)
+    run_id = id_file.read_text()
 
     def write(step: int, metrics: dict[str, float]) -> None:
-        allowed = {re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")): value for name, value in metrics.items()}
-        now = int(time.time() * 1000)
-        client.log_batch(kept.read_text(), [Metric(name, value, now, step) for name, value in allowed.items()])
+        renamed = {_mlflow_name(name): value for name, value in metrics.items()}
+        timestamp_ms = int(time.time() * 1000)
+        client.log_batch(run_id, [Metric(name, value, timestamp_ms, step) for name, value in renamed.items()])
 
     try:
         yield write
     finally:
-        client.set_terminated(kept.read_text())
+        client.set_terminated(run_id)
+
+
+def _mlflow_name(metric: str) -> str:
+    """MLflow allows few characters in a name: pass@4 becomes pass_at_4."""
+    return re.sub(r"[^\w./ -]", "_", metric.replace("@", "_at_"))
