@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nemo_rl_mg import files
-from nemo_rl_mg.config import load_recipe
+from nemo_rl_mg.config import ResolvedRecipe, load_recipe
 from nemo_rl_mg.errors import DamagedCheckpoint, InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.policy import manifest
@@ -13,24 +13,21 @@ from nemo_rl_mg.trainer.checkpoints import Checkpoint, Checkpoints
 
 def export(source: Path, folder: Path, model: str | None = None) -> Checkpoint:
     """`source` is a checkpoint, or a run directory for its newest whole one. `model` is where its model is now."""
-    checkpoint = _choose(source)
-    # On this process's CPU, whatever the device, the layers and the layout that saved it.
-    section = checkpoint.state["recipe"]["model"] | {"layer_spec": "portable", "megatron": {}}
-    overrides = [f"model.name={model}"] if model else []
-    recipe = fill_in(load_recipe({"model": section, "cluster": {"device": "cpu"}}, overrides), here=True)
-    if recipe.model.lora and checkpoint.state["identity"]["model.name"] != hub.identity(recipe.model.name):
-        raise InputError(
-            f"{recipe.model.name} is not the model that these adapters were trained on. Name that in --model."
-        )
+    checkpoint = _find_checkpoint(source)
+    recipe = _export_recipe(checkpoint, model)
+    if recipe.model.lora:
+        _check_base_model(checkpoint, recipe.model.name)
     with files.new_folder(folder.absolute()) as draft:
+        # Only now, so that a mistake is answered without the wait for this import.
         from nemo_rl_mg.policy.launch import export_checkpoint
 
         export_checkpoint(recipe, checkpoint.folder / "policy", draft)
     return checkpoint
 
 
-def _choose(source: Path) -> Checkpoint:
-    if (source / "state.json").exists():
+def _find_checkpoint(source: Path) -> Checkpoint:
+    is_checkpoint = (source / "state.json").exists()
+    if is_checkpoint:
         manifest.verify(source / "policy")
         return Checkpoint.read(source)
     checkpoints = Checkpoints(source)
@@ -42,3 +39,19 @@ def _choose(source: Path) -> Checkpoint:
         else:
             return checkpoint
     raise InputError(f"{source} is neither a checkpoint nor a run directory that has a whole one.")
+
+
+def _export_recipe(checkpoint: Checkpoint, model: str | None) -> ResolvedRecipe:
+    """For this process's CPU, whatever the device, the layers and the layout that saved the checkpoint."""
+    saved_model = checkpoint.state["recipe"]["model"]
+    portable_model = saved_model | {"layer_spec": "portable", "megatron": {}}
+    overrides = [f"model.name={model}"] if model else []
+    recipe = load_recipe({"model": portable_model, "cluster": {"device": "cpu"}}, overrides)
+    return fill_in(recipe, here=True)
+
+
+def _check_base_model(checkpoint: Checkpoint, name: str) -> None:
+    """A LoRA checkpoint has only the adapters, so all other weights come from this model."""
+    trained_on = checkpoint.state["identity"]["model.name"]
+    if hub.identity(name) != trained_on:
+        raise InputError(f"{name} is not the model that these adapters were trained on. Name that in --model.")

@@ -4,15 +4,19 @@ import itertools
 import json
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import yaml
 
-from nemo_rl_mg.commands.report.charts import COLOURS, Line, draw
+from nemo_rl_mg.commands.report.charts import COLOURS, Line, Point, draw
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.trainer.directory import read_metrics
+
+Sample = dict[str, Any]  # a line of a rollouts file
 
 PHASES = ("generation", "weight_sync", "logprobs", "training", "critic", "validation")
 # Each chart's title, its metric, and a second one that is dashed.
@@ -28,71 +32,142 @@ CHARTS = {
     "Expert load, over the mean": ("train/expert_load_max", "train/expert_load_min"),
     "Seconds a step": ("timing/train/total_step_time",),
 }
-SAMPLES, LONGEST_TEXT = 4, 6000
+READ_SAMPLES = 64  # from the start of a rollouts file, which may be huge
+SHOWN_AT_EACH_END = 2  # of a group, by reward
+LONGEST_TEXT = 6000
 
 
 class Run:
+    """`page.html` reads its attributes and calls its methods."""
+
     def __init__(self, folder: Path, name: str, colour: str) -> None:
-        self.name, self.colour, self._folder = name, colour, folder
+        self.name = name
+        self.colour = colour
+        self._folder = folder
         self.metrics = read_metrics(folder)
         if not self.metrics:
             raise InputError(f"{folder} is not a run directory with a step in its metrics.jsonl.")
-        self.settings = _flat(self._read(folder / "recipe.yaml", yaml.safe_load) or {})
-        self.seconds = {phase: sum(value for _, value in self.points(f"timing/train/{phase}")) for phase in PHASES}
+        self.settings = _read_settings(folder / "recipe.yaml")
+        self.seconds = {phase: self._total(f"timing/train/{phase}") for phase in PHASES}
 
-    def points(self, metric: str) -> list[tuple[float, float]]:
-        values = ((row["step"], row.get(metric)) for row in self.metrics)
-        return [
-            (float(step), value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)
-        ]
+    def points(self, metric: str) -> list[Point]:
+        """Of the steps at which it is a finite number."""
+        points = []
+        for row in self.metrics:
+            value = row.get(metric)
+            if isinstance(value, int | float) and math.isfinite(value):
+                points.append(Point(float(row["step"]), value))
+        return points
 
     def last(self, metric: str) -> str:
-        return next((f"{value:.6g}" for _, value in reversed(self.points(metric))), "")
+        points = self.points(metric)
+        return f"{points[-1].value:.6g}" if points else ""
 
-    def samples(self) -> dict[int, list[dict[str, Any]]]:
+    def samples(self) -> dict[int, list[Sample]]:
         """Of the first and the last step: a group's best and worst."""
-        files, found = sorted(self._folder.glob("rollouts/step_[0-9]*.jsonl")), {}
-        for file in files[:1] + files[1:][-1:]:
-            rows = self._read(file, lambda lines: [json.loads(line) for line in itertools.islice(lines, 64)])
-            group = [row for row in rows if row["group"] == rows[0]["group"]]
-            group.sort(key=lambda row: -(row.get("reward") or 0))
-            found[int(file.stem[5:])] = group[: SAMPLES // 2] + group[SAMPLES // 2 :][-SAMPLES // 2 :]
-        return {step: group for step, group in found.items() if group}
+        files = sorted(self._folder.glob("rollouts/step_[0-9]*.jsonl"))
+        by_step = {}
+        for file in _both_ends(files, 1):
+            group = _read_first_group(file)
+            if group:
+                step = int(file.stem.removeprefix("step_"))
+                best_first = sorted(group, key=_reward_of, reverse=True)
+                by_step[step] = _both_ends(best_first, SHOWN_AT_EACH_END)
+        return by_step
 
-    def _read(self, file: Path, parse: Any) -> Any:
-        try:
-            with file.open("rb") as stream:
-                return parse(stream)
-        except FileNotFoundError:
-            return None
-        except (ValueError, yaml.YAMLError) as error:
-            raise InputError(f"{file} is damaged: {error}") from error
+    def _total(self, metric: str) -> float:
+        return sum(point.value for point in self.points(metric))
 
 
 def render(folders: list[Path]) -> str:
-    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
-    root = os.path.commonpath([folder.parent for folder in folders])
-    runs = [Run(one, str(one.relative_to(root)), colour) for one, colour in zip(folders, itertools.cycle(COLOURS))]
-    charts = {title: lines_of(runs, metrics) for title, metrics in CHARTS.items()}
-    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output.dir")
-    differences = [key for key in keys if len({str(run.settings.get(key)) for run in runs}) > 1]
+    runs = _read_runs(folders)
+    charts = {title: _chart_lines(runs, metrics) for title, metrics in CHARTS.items()}
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"draw": draw, "shortened": _shortened}
+    environment.filters["draw"] = draw
+    environment.filters["shortened"] = _shortened
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
-    return template.render(runs=runs, charts=charts, differences=differences, colours=COLOURS)
+    return template.render(runs=runs, charts=charts, differences=_differing_keys(runs), colours=COLOURS)
 
 
-def lines_of(runs: list[Run], metrics: tuple[str, ...]) -> list[Line]:
-    lines = (Line(name, run.colour, run.points(name), name != metrics[0]) for name in metrics for run in runs)
-    return [line for line in lines if line.points]
+def _read_runs(folders: list[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells it from the others: /x/a/run and /x/b/run are a/run and b/run."""
+    distinct_folders = dict.fromkeys(folder.resolve() for folder in folders)
+    common_parent = os.path.commonpath([folder.parent for folder in distinct_folders])
+    runs = []
+    for folder, colour in zip(distinct_folders, itertools.cycle(COLOURS)):
+        name = str(folder.relative_to(common_parent))
+        runs.append(Run(folder, name, colour))
+    return runs
+
+
+def _chart_lines(runs: list[Run], metrics: tuple[str, ...]) -> list[Line]:
+    lines = []
+    for metric in metrics:
+        for run in runs:
+            points = run.points(metric)
+            if points:
+                lines.append(Line(metric, run.colour, points, is_dashed=metric != metrics[0]))
+    return lines
+
+
+def _differing_keys(runs: list[Run]) -> list[str]:
+    """Without output.dir, which always differs."""
+    all_settings: dict[str, object] = {}
+    for run in runs:
+        all_settings |= run.settings
+    differing = []
+    for key in all_settings:
+        values = {str(run.settings.get(key)) for run in runs}  # as text, since a list has no hash
+        if len(values) > 1 and key != "output.dir":
+            differing.append(key)
+    return differing
+
+
+def _read_settings(file: Path) -> dict[str, object]:
+    """By dotted key. It is read as plain YAML, so that a recipe of another release is shown too."""
+    if not file.exists():
+        return {}
+    with _naming_damage(file), file.open("rb") as stream:
+        recipe = yaml.safe_load(stream) or {}
+    settings = {}
+    for name, section in recipe.items():
+        if isinstance(section, dict):
+            for key, value in section.items():
+                settings[f"{name}.{key}"] = value
+        else:  # such as `reward`
+            settings[name] = section
+    return settings
+
+
+def _read_first_group(file: Path) -> list[Sample]:
+    with _naming_damage(file), file.open("rb") as stream:
+        samples = [json.loads(line) for line in itertools.islice(stream, READ_SAMPLES)]
+    return [sample for sample in samples if sample["group"] == samples[0]["group"]]
+
+
+@contextmanager
+def _naming_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{file} is damaged: {error}") from error
+
+
+def _reward_of(sample: Sample) -> float:
+    return sample.get("reward") or 0
+
+
+def _both_ends[T](items: list[T], count: int) -> list[T]:
+    """The first `count` and the last `count`, with none twice."""
+    if len(items) <= 2 * count:
+        return items
+    return items[:count] + items[-count:]
 
 
 def _shortened(text: object) -> str:
-    whole, half = str(text).encode(errors="backslashreplace").decode(), LONGEST_TEXT // 2
-    cut = len(whole) - LONGEST_TEXT
-    return f"{whole[:half]}\n[{cut:,} characters are left out]\n{whole[-half:]}" if cut > 0 else whole
-
-
-def _flat(recipe: dict[str, Any]) -> dict[str, Any]:
-    sections = {name: values if isinstance(values, dict) else {"": values} for name, values in recipe.items()}
-    return {f"{name}.{key}".rstrip("."): value for name, values in sections.items() for key, value in values.items()}
+    whole = str(text).encode(errors="backslashreplace").decode()  # half of a surrogate pair can't be written as UTF-8
+    left_out = len(whole) - LONGEST_TEXT
+    if left_out <= 0:
+        return whole
+    half = LONGEST_TEXT // 2
+    return f"{whole[:half]}\n[{left_out:,} characters are left out]\n{whole[-half:]}"
