@@ -11,7 +11,7 @@ ON_TWO_NODES = """
 import os, secrets, sys
 from pathlib import Path
 os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
-from nemo_rl_mg.commands.submit.node import ray_node
+from nemo_rl_mg.commands.submit.ray_daemons import ray_node
 from tests.support import runs
 
 with ray_node("127.0.0.1") as head, ray_node("127.0.0.2", head):

@@ -1,19 +1,23 @@
 """The sbatch script of a run."""
 
-import logging
-import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from nemo_rl_mg.config import Recipe, ResolvedRecipe, load_recipe
+from nemo_rl_mg.commands.submit.options import (
+    Options,
+    check_gpus,
+    directive,
+    has_gpus_per_task,
+    sbatch_options,
+    warn_of_one_cpu,
+)
+from nemo_rl_mg.config import ResolvedRecipe, load_recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.resolve.memory.plan import warn_unless_it_fits
 from nemo_rl_mg.resolve.recipe import resolve
-
-log = logging.getLogger(__name__)
 
 TEMPLATE = """\
 #!/bin/bash
@@ -51,135 +55,35 @@ exit $status
 """
 
 
-Options = dict[str, str | int | bool]
-
-# One of our options gives way to any of these, which sbatch refuses beside it or which ask for the same thing.
-GIVES_WAY_TO = {
-    "ntasks-per-node": ("ntasks", "ntasks-per-gpu"),
-    "gpus-per-node": ("gpus", "gpus-per-task", "gpus-per-socket"),
-    "exclusive": ("oversubscribe",),
-    "mem": ("mem-per-cpu", "mem-per-gpu"),
-    "requeue": ("no-requeue",),
-}
-# One entry of --gres or --tres-per-task, such as gpu, gpu:8, gpu:h100:8 or gres/gpu=8.
-GPU_RESOURCE = re.compile(r"(?:gres[/:])?gpu(?:[:=].*)?")
-
-
 def write(source: str, overrides: list[str]) -> str:
-    return _script(_checked(source, overrides), [source, *overrides])
-
-
-def _script(recipe: Recipe, arguments: list[str]) -> str:
-    run, slurm = Path(recipe.output.dir), recipe.slurm
-    options = _options(recipe)
-    _check_gpus(recipe, options)
-    _warn_of_one_cpu(options)
-    launcher, program = ["srun"], [sys.executable, "-m", "nemo_rl_mg"]
-    if slurm.container_image:
-        mounts = ",".join([*(f"{path}:{path}" for path in (Path.cwd(), run)), *slurm.container_mounts])
-        launcher += [
-            f"--container-image={slurm.container_image}",
-            f"--container-mounts={mounts}",
-            f"--container-workdir={Path.cwd()}",
-        ]
-        program = ["nemo-rl-mg"]
-    has_gpus_per_task = "gpus-per-task" in options or _gpu_resources(options, "tres-per-task")
-    if recipe.cluster.device == "cuda" and has_gpus_per_task:
-        # Or srun takes the job's count, which may be meant for several tasks on a node.
-        launcher.append(f"--gpus-per-task={recipe.cluster.devices_per_node}")
-    return TEMPLATE.format(
-        directives="\n".join(_directive(name, value) for name, value in options.items()),
-        folder=shlex.quote(str(Path.cwd())),
-        checkpoints=shlex.quote(str(run / "checkpoints")),
-        logs=shlex.quote(str(run / "logs")),
-        launcher=shlex.join(launcher),
-        command=shlex.join([*program, "node", "--", *arguments]),
-    )
-
-
-def _options(recipe: Recipe) -> Options:
-    """Those of sbatch: ours, and then the user's."""
-    run = Path(recipe.output.dir)
-    ours: Options = {
-        "job-name": run.name,
-        "nodes": recipe.cluster.nodes,
-        "ntasks-per-node": 1,
-        "gpus-per-node": recipe.cluster.devices_per_node if recipe.cluster.device == "cuda" else False,
-        "exclusive": True,
-        "mem": 0,
-        "time": recipe.slurm.minutes,
-        "requeue": True,
-        "open-mode": "append",
-        "output": str(run).replace("%", "%%") + "/logs/slurm-%j.log",
-    }
-    theirs = {name.replace("_", "-"): value for name, value in recipe.slurm.options.items()}
-    for name, rivals in GIVES_WAY_TO.items():
-        if any(theirs.get(rival, False) is not False for rival in rivals):
-            ours[name] = False
-    if _gpu_resources(theirs, "gres") or _gpu_resources(theirs, "tres-per-task"):
-        ours["gpus-per-node"] = False
-    return {name: value for name, value in (ours | theirs).items() if value is not False}
-
-
-def _gpu_resources(options: Options, name: str) -> list[str]:
-    entries = str(options.get(name, "")).split(",")
-    return [entry for entry in entries if GPU_RESOURCE.fullmatch(entry)]
-
-
-def _count_gpus(entries: list[str]) -> int:
-    """An entry ends in its count, or asks for one: h100:8 is 8, and gpu:h100 is 1."""
-    endings = [re.split("[:=]", entry)[-1] for entry in entries]
-    return sum(int(ending) if ending.isdecimal() else 1 for ending in endings)
-
-
-def _check_gpus(recipe: Recipe, options: Options) -> None:
-    """Where the options say how many GPUs a node gets, too few need not wait in the queue."""
-    if recipe.cluster.device != "cuda":
-        return
-    per_node = {}
-    if entries := _gpu_resources(options, "gres"):
-        per_node["gres"] = _count_gpus(entries)
-    if "gpus-per-node" in options:
-        per_node["gpus-per-node"] = _count_gpus(str(options["gpus-per-node"]).split(","))
-    if "gpus" in options and "nodes" not in recipe.slurm.options:
-        per_node["gpus"] = _count_gpus(str(options["gpus"]).split(",")) // recipe.cluster.nodes
-    if "gpus-per-task" in options and isinstance(tasks := options.get("ntasks-per-node"), int):
-        per_node["gpus-per-task"] = tasks * _count_gpus(str(options["gpus-per-task"]).split(","))
-    for name, count in per_node.items():
-        if count < recipe.cluster.devices_per_node:
-            raise InputError(
-                f"slurm.options: {name}={options[name]} gives each node {count} of the "
-                f"{recipe.cluster.devices_per_node} GPUs in cluster.devices_per_node."
-            )
-
-
-def _warn_of_one_cpu(options: Options) -> None:
-    has_whole_nodes = options.get("exclusive") is True  # with "user" or "mcs", it has only what it asks for
-    asks_for_cpus = any(name in options for name in ("cpus-per-task", "cpus-per-gpu", "mincpus", "tres-per-task"))
-    if not has_whole_nodes and not asks_for_cpus:
-        log.warning("slurm.options: on a node that it shares, the job may get only one CPU. Set cpus-per-task.")
+    recipe = _load_for_slurm(source, overrides)
+    return _script(recipe, [source, *overrides])
 
 
 def submit(source: str, overrides: list[str]) -> str:
     """Reads the data and downloads the model first, so that a mistake does not wait in the queue."""
-    recipe = _checked(source, overrides)
+    recipe = _load_for_slurm(source, overrides)
     script = _script(recipe, [source, *overrides])
     if not shutil.which("sbatch"):
         raise InputError("There is no sbatch here. With --dry-run, the script is printed instead.")
+    # These are slow to import, and a dry run needs neither.
     from nemo_rl_mg.trainer.directory import RunDirectory
     from nemo_rl_mg.trainer.inputs import read_inputs
 
+    # The directory's lock is released before sbatch, since the job may start at once and needs it.
     with RunDirectory(recipe) as directory:
-        if directory.is_finished(read_inputs(recipe, here=False).identity):
+        inputs = read_inputs(recipe, here=False)
+        if directory.is_finished(inputs.identity):
             return f"{directory.path} has finished.\n"
-        (directory.path / "job.sbatch").write_text(script)
-    result = subprocess.run(["sbatch", directory.path / "job.sbatch"], capture_output=True, text=True, check=False)
-    if result.returncode:
+        script_file = directory.path / "job.sbatch"
+        script_file.write_text(script)
+    result = subprocess.run(["sbatch", script_file], capture_output=True, text=True, check=False)
+    if result.returncode != 0:
         raise InputError(f"Slurm refused the job. Change slurm.options.\n{result.stderr.strip()}")
     return f"{result.stdout}Its output goes to {directory.path / 'logs'}\n"
 
 
-def _checked(source: str, overrides: list[str]) -> ResolvedRecipe:
+def _load_for_slurm(source: str, overrides: list[str]) -> ResolvedRecipe:
     recipe = load_recipe(source, overrides)
     if recipe.output.save_every is None:
         raise InputError("output.save_every is null, but a job that is requeued needs checkpoints.")
@@ -188,11 +92,37 @@ def _checked(source: str, overrides: list[str]) -> ResolvedRecipe:
     return resolved
 
 
-def _directive(name: str, value: object) -> str:
-    """sbatch has quoting of its own, in which nothing can hold a line break."""
-    text = str(value)
-    if not re.fullmatch(r"[a-z][a-z-]*", name) or not text.isprintable():
-        raise InputError(f"slurm.options: sbatch can't be given {name!r} as {text!r}.")
-    if not re.fullmatch(r"[\w%/.,:@=+-]+", text):
-        text = '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
-    return f"#SBATCH --{name}" + ("" if value is True else f"={text}")
+def _script(recipe: ResolvedRecipe, arguments: list[str]) -> str:
+    """`arguments` are the recipe and its overrides, as the user gave them. Each node loads them again."""
+    options = sbatch_options(recipe)
+    check_gpus(recipe, options)
+    warn_of_one_cpu(options)
+    directives = [directive(name, value) for name, value in options.items()]
+
+    # A container has an installation of its own, where this Python's path means nothing.
+    program = ["nemo-rl-mg"] if recipe.slurm.container_image else [sys.executable, "-m", "nemo_rl_mg"]
+    run = Path(recipe.output.dir)
+    return TEMPLATE.format(
+        directives="\n".join(directives),
+        folder=shlex.quote(str(Path.cwd())),
+        checkpoints=shlex.quote(str(run / "checkpoints")),
+        logs=shlex.quote(str(run / "logs")),
+        launcher=shlex.join(_srun_command(recipe, options)),
+        command=shlex.join([*program, "node", "--", *arguments]),
+    )
+
+
+def _srun_command(recipe: ResolvedRecipe, options: Options) -> list[str]:
+    command = ["srun"]
+    if recipe.slurm.container_image:
+        mounts = [f"{path}:{path}" for path in (Path.cwd(), Path(recipe.output.dir))]
+        mounts += recipe.slurm.container_mounts
+        command += [
+            f"--container-image={recipe.slurm.container_image}",
+            f"--container-mounts={','.join(mounts)}",
+            f"--container-workdir={Path.cwd()}",
+        ]
+    if recipe.cluster.device == "cuda" and has_gpus_per_task(options):
+        # Or srun takes the job's count, which may be meant for several tasks on a node.
+        command.append(f"--gpus-per-task={recipe.cluster.devices_per_node}")
+    return command
