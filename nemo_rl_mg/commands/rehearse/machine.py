@@ -24,6 +24,7 @@ class Machine:
 
     @property
     def has_gpus(self) -> bool:
+        """Real or simulated."""
         return self.device != "cpu"
 
     @property
@@ -31,7 +32,9 @@ class Machine:
         return self.device == "cuda"
 
     def set_up(self) -> AbstractContextManager[None]:
-        return simulated_gpu.machine(MOST_DEVICES) if self.device == "simulated" else nullcontext()
+        if self.device == "simulated":
+            return simulated_gpu.machine(MOST_DEVICES)
+        return nullcontext()
 
     def devices(self) -> int:
         """The most that it may take."""
@@ -39,6 +42,10 @@ class Machine:
             return MOST_DEVICES
         import torch
 
-        if not torch.accelerator.device_count():
+        gpus = torch.accelerator.device_count()
+        if gpus == 0:
             raise InputError("--device cuda needs a GPU, and this machine has none. --device simulated needs none.")
-        return torch.accelerator.device_count()
+        return gpus
+
+
+CPU = Machine("cpu")
