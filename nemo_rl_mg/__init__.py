@@ -1,11 +1,22 @@
 """A Megatron-native GRPO trainer. Names load on first use, so importing the package costs nothing."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers, which can't follow `__getattr__`
+    from nemo_rl_mg import kernels, rewards
+    from nemo_rl_mg.batch import Batch
+    from nemo_rl_mg.config import load_recipe
+    from nemo_rl_mg.errors import InputError, RunError, StoppedEarly
+    from nemo_rl_mg.generator import Generator
+    from nemo_rl_mg.policy.handle import Policy
+    from nemo_rl_mg.rollout.environment import Feedback, Reply
+    from nemo_rl_mg.trainer import train
 
 __all__ = [
     "Batch",
     "Feedback",
+    "Generator",
     "InputError",
     "Policy",
     "Reply",
@@ -20,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Batch": "batch",
     "Feedback": "rollout.environment",
+    "Generator": "generator",
     "Reply": "rollout.environment",
     "InputError": "errors",
     "Policy": "policy.handle",

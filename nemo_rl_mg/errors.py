@@ -33,3 +33,9 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """Nothing that YAML or a terminal takes for the end of a line, or for a command."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def with_remedy(error: Exception | None, remedy: str) -> str:
+    """Its message, with what is being done about it at the end of the first line."""
+    headline, line_break, details = str(error).partition("\n")
+    return f"{headline} {remedy}{line_break}{details}"

@@ -1,15 +1,17 @@
 """The command. Each subcommand imports what it needs when it runs, so that --help answers at once."""
 
+import json
 import os
 import sys
 import time
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from nemo_rl_mg.cli.noise import silence_upstream, upstream_output_to
-from nemo_rl_mg.errors import InputError, RunError, StoppedEarly
+from nemo_rl_mg.errors import InputError, RunError, StoppedEarly, printable
 
 STARTED = time.time()
 
@@ -27,6 +29,27 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     from nemo_rl_mg import trainer
 
     trainer.train(recipe, overrides or (), started=STARTED)
+
+
+@app.command()
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the metrics, as one object.")] = False,
+) -> None:
+    """Run the recipe's validation on its model, with no training."""
+    from nemo_rl_mg.config import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_rl_mg.commands.evaluate import evaluate
+
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+        metrics = evaluate(loaded)
+    if as_json:
+        print(json.dumps(metrics))
+        return
+    for name, value in metrics.items():
+        print(f"{printable(name):40} {value:.6g}")
 
 
 @app.command()
@@ -138,6 +161,9 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
-    except (InputError, RunError, StoppedEarly, OSError) as error:
-        print(error if isinstance(error, StoppedEarly) else f"Error: {error}", file=sys.stderr)
-        sys.exit(75 if isinstance(error, StoppedEarly) else 2 if isinstance(error, InputError) else 1)
+    except StoppedEarly as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(os.EX_TEMPFAIL)  # 75
+    except (InputError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

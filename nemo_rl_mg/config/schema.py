@@ -58,6 +58,8 @@ class Cluster(Section):
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
     heartbeat_seconds: Positive = 120.0
     """A worker that gives no sign of life for this long is taken for dead."""
+    stall_seconds: Positive | None = 900.0
+    """So is one that takes this long over one micro-batch, decoding step or tensor. null waits for ever."""
     max_restarts: Whole = 3
     """How often a run starts again from its checkpoint after a worker's death, and how often a generator does."""
 
@@ -163,7 +165,7 @@ class Generation(Sampling):
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vllm on GPU and transformers on CPU."""
     dedicated_devices: Whole = 0
-    """Devices that only generate, taken out of the cluster's. 0 shares the trainer's."""
+    """Devices that only generate, taken out of the cluster's. With 0, the engines are colocated."""
     tensor_parallel: Count = 1
     """Devices that share each of the engine's matrices."""
     data_parallel: Count = 1
@@ -180,6 +182,10 @@ class Generation(Sampling):
     """New weights reach the engines in buckets of this size."""
     vllm: dict[str, Any] = {}
     """Fields of vLLM's `EngineArgs`, passed through."""
+
+    @property
+    def is_colocated(self) -> bool:
+        return self.dedicated_devices == 0
 
     @property
     def replica_devices(self) -> int:

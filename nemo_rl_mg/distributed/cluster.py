@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +13,12 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_mg.compat import ray_loopback, ray_reaper
-from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.distributed import groups
-from nemo_rl_mg.distributed.host import Host
-from nemo_rl_mg.distributed.workers import Worker, WorkerGroup
+from nemo_rl_mg.distributed.actor import WorkerActor
+from nemo_rl_mg.distributed.calls import Process, wait
+from nemo_rl_mg.distributed.heartbeat import Deadlines
+from nemo_rl_mg.distributed.workers import SIDE_THREADS, run_in
 from nemo_rl_mg.errors import InputError
 
 NO_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -23,18 +26,26 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_I
 PLACEMENT_SECONDS = 30
 
 
+@dataclass(frozen=True)
+class Node:
+    gpus: str  # those that the run has there, as CUDA_VISIBLE_DEVICES lists them
+    cores: int
+    address: str
+
+
 class Cluster:
     """Devices are numbered node by node. The trainer has the first ones, and dedicated engines have the last."""
 
     def __init__(self, recipe: ResolvedRecipe) -> None:
-        self.recipe, self._key = recipe, secrets.token_bytes(32)
-        self._trainers: dict[str, WorkerGroup] = {}
+        self.recipe = recipe
+        self._key = secrets.token_bytes(32)
+        self._trainers: dict[Role, list[Process]] = {}
         self._on_gpu = recipe.cluster.device == "cuda"
-        self._is_embedded = not (recipe.cluster.address or ray.is_initialized())
+        self._is_embedded = not (recipe.cluster.address or ray.is_initialized())  # Ray starts inside this process
         with ExitStack() as exits:
-            self._exits = exits
-            self._connect()
-            self._reserve()
+            self._connect(exits)
+            self._reserve_devices(exits)
+            self._nodes = self._survey_nodes()
             self._exits = exits.pop_all()
 
     def __enter__(self) -> Self:
@@ -43,92 +54,110 @@ class Cluster:
     def __exit__(self, *error: object) -> None:
         self._exits.close()
 
-    def trainers(self, role: str = "policy") -> WorkerGroup:
-        """Each model has processes of its own on the trainer's devices."""
-        ranks, name = self.recipe.trainer_ranks, "trainer" if role == "policy" else role
+    def trainer_processes(self, role: Role = "policy") -> list[Process]:
+        """Each model has processes of its own on the trainer's devices. They start at the first call."""
         if role not in self._trainers:
-            self._trainers[role] = WorkerGroup(self._spawn(f"{name}-{rank}", rank, ranks) for rank in range(ranks))
+            name = "trainer" if role == "policy" else role
+            ranks = self.recipe.trainer_ranks
+            self._trainers[role] = [self._spawn(f"{name}-{rank}", rank, busy_devices=ranks) for rank in range(ranks)]
         return self._trainers[role]
 
-    def spawn_replica(self, index: int) -> WorkerGroup:
+    def spawn_replica(self, index: int) -> list[Process]:
         """New processes for one replica of the engine, one on each of its devices."""
-        count, width = self.recipe.generator_devices, self.recipe.generation.replica_devices
-        ranks = range(index * width, (index + 1) * width)
-        return WorkerGroup(
-            self._spawn(f"generator-{rank}", self.recipe.devices - count + rank, count) for rank in ranks
-        )
+        devices = self.recipe.generator_devices
+        first_device = self.recipe.devices - devices
+        width = self.recipe.generation.replica_devices
+        return [
+            self._spawn(f"generator-{rank}", first_device + rank, busy_devices=devices, concurrency_groups=SIDE_THREADS)
+            for rank in range(index * width, (index + 1) * width)
+        ]
 
     @cached_property
     def store(self) -> groups.Address:
         """Where process groups meet."""
         if self._is_embedded:
             return self._scratch / "store"  # a file, because torch asks the name server about each TCP peer
-        host = "127.0.0.1" if self._is_on_one_machine else self._nodes[0][2]
-        return WorkerGroup(self.trainers()[:1]).run(groups.open_store, host)[0]
+        host = "127.0.0.1" if self._is_on_one_machine else self._nodes[0].address
+        self._store_process = self._spawn(
+            "store", device=0, busy_devices=self.recipe.devices
+        )  # it ends with its handle
+        (address,) = wait(run_in([self._store_process], lambda _: groups.open_store(host)))
+        return address
 
     @property
     def _is_on_one_machine(self) -> bool:
-        return len(self._nodes) == 1 or all(address.startswith("127.") for *_, address in self._nodes)
+        return len(self._nodes) == 1 or all(node.address.startswith("127.") for node in self._nodes)
 
-    def _connect(self) -> None:
+    def _connect(self, exits: ExitStack) -> None:
         if ray.is_initialized():
             return
-        quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-        if address := self.recipe.cluster.address:
-            self._exits.callback(ray.shutdown)
-            try:
-                with ray_loopback.on_loopback() if address.startswith(("127.0.0.1:", "localhost:")) else nullcontext():
-                    ray.init(address, **quiet)
-            except (OSError, ValueError) as error:
-                raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from error
-        else:
-            self._scratch = self._exits.enter_context(ray_reaper.scratch_folder())
-            self._exits.callback(ray.shutdown)
-            ray_loopback.start(self._scratch, num_cpus=1, **quiet, **({} if self._on_gpu else {"num_gpus": 0}))
+        options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+        address = self.recipe.cluster.address
+        if address is None:
+            self._scratch = exits.enter_context(ray_reaper.scratch_folder())
+            exits.callback(ray.shutdown)
+            if not self._on_gpu:
+                options["num_gpus"] = 0
+            ray_loopback.start(self._scratch, num_cpus=1, **options)
+            return
+        exits.callback(ray.shutdown)
+        is_local = address.startswith(("127.0.0.1:", "localhost:"))
+        try:
+            with ray_loopback.on_loopback() if is_local else nullcontext():
+                ray.init(address, **options)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from error
 
-    def _reserve(self) -> None:
+    def _reserve_devices(self, exits: ExitStack) -> None:
+        """One bundle of a placement group on each node. On a CPU it is only a token, which picks the node."""
         cluster = self.recipe.cluster
-        bundle = {"GPU": cluster.devices_per_node} if self._on_gpu else {"CPU": 0.01}
-        ((kind, amount),) = bundle.items()
-        sizes = [node["Resources"].get(kind, 0) for node in ray.nodes() if node["Alive"]]
-        if sum(size >= amount for size in sizes) < cluster.nodes:
+        resource, amount = ("GPU", cluster.devices_per_node) if self._on_gpu else ("CPU", 0.01)
+        sizes = [node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"]]
+        if len([size for size in sizes if size >= amount]) < cluster.nodes:
             raise InputError(
                 f"The recipe needs {cluster.nodes} nodes of {cluster.devices_per_node} devices, but Ray has "
-                f"{len(sizes)}, with these {kind}s: {', '.join(f'{size:g}' for size in sizes)}."
+                f"{len(sizes)}, with these {resource}s: {', '.join(f'{size:g}' for size in sizes)}."
             )
-        self._placement = ray.util.placement_group([bundle] * cluster.nodes, "STRICT_SPREAD")
+        self._placement = ray.util.placement_group([{resource: amount}] * cluster.nodes, "STRICT_SPREAD")
         if not self._is_embedded:
-            self._exits.callback(ray.util.remove_placement_group, self._placement)  # which ends the workers
+            exits.callback(ray.util.remove_placement_group, self._placement)  # which ends the workers
         if not self._placement.wait(PLACEMENT_SECONDS):
             raise InputError(
                 f"The Ray cluster has no {cluster.nodes} nodes with {cluster.devices_per_node} free devices each."
             )
 
-        def survey() -> tuple[list[str], int, str]:
-            gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    def _survey_nodes(self) -> list[Node]:
+        """A task that claims a node's whole bundle is told by Ray which GPUs those are."""
+
+        def survey() -> tuple[str, int, str]:  # not a Node, whose module would have the task import torch
+            gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
             return gpus, len(os.sched_getaffinity(0)), ray.util.get_node_ip_address()
 
-        task = ray.remote(num_cpus=0, num_gpus=bundle.get("GPU", 0))(survey)
-        self._nodes = ray.get(
-            [task.options(scheduling_strategy=self._on(node)).remote() for node in range(cluster.nodes)]
-        )
+        cluster = self.recipe.cluster
+        task = ray.remote(num_cpus=0, num_gpus=cluster.devices_per_node if self._on_gpu else 0)(survey)
+        surveys = [task.options(scheduling_strategy=self._on_node(node)).remote() for node in range(cluster.nodes)]
+        return [Node(*found) for found in ray.get(surveys)]
 
-    def _on(self, node: int) -> Any:
+    def _on_node(self, node: int) -> PlacementGroupSchedulingStrategy:
         return PlacementGroupSchedulingStrategy(self._placement, node)
 
-    def _spawn(self, name: str, device: int, peers: int) -> Worker:
-        """`peers` devices are at work together, and share the cores."""
+    def _spawn(self, name: str, device: int, busy_devices: int, **actor_options: Any) -> Process:
+        """`busy_devices` are at work at the same time as this one. Those on its node share the cores."""
         cluster = self.recipe.cluster
-        node, index = divmod(device, cluster.devices_per_node)
-        gpus, cores, _ = self._nodes[node]
+        node, local_rank = divmod(device, cluster.devices_per_node)
+        if self.recipe.train.max_staleness:
+            busy_devices = self.recipe.devices
+        threads = max(1, self._nodes[node].cores // min(busy_devices, cluster.devices_per_node))
         environment = NO_STATISTICS | {
             # Workers claim no GPU from Ray, since two may share one. The placement group holds them all.
-            "CUDA_VISIBLE_DEVICES": ",".join(gpus) if self._on_gpu else "",
-            "LOCAL_RANK": str(index),
+            "CUDA_VISIBLE_DEVICES": self._nodes[node].gpus if self._on_gpu else "",
+            "LOCAL_RANK": str(local_rank),
+            "OMP_NUM_THREADS": str(threads),
+            "MKL_NUM_THREADS": str(threads),
         }
-        environment |= LOOPBACK if self._is_on_one_machine else {}
+        if self._is_on_one_machine:
+            environment |= LOOPBACK
         log = Path(self.recipe.output.dir, "logs", f"{name}.log")
-        peers = self.recipe.devices if self.recipe.train.max_staleness else peers
-        threads = max(1, cores // min(peers, cluster.devices_per_node))
-        host = ray.remote(num_cpus=0, scheduling_strategy=self._on(node))(Host)
-        return Worker(name, host.remote(environment, log, self._key, threads), log, cluster.heartbeat_seconds)
+        deadlines = Deadlines(cluster.heartbeat_seconds, cluster.stall_seconds)
+        actor_class = ray.remote(num_cpus=0, scheduling_strategy=self._on_node(node), **actor_options)(WorkerActor)
+        return Process(name, actor_class.remote(environment, log, self._key, deadlines), log, deadlines)

@@ -1,106 +1,116 @@
-"""A group of workers, called as one. No wait for them outlasts their death."""
+"""Typed handles on groups of workers.
+
+A call is a function of the worker, which is sent to each process and runs there:
+
+    workers.call(lambda worker: worker.export(folder))
+
+So mypy checks the method and its arguments, and an editor follows them, though the driver never imports the worker's
+module. The function takes along whatever it names: name local variables in it, and not `self`.
+"""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import ray
 
-from nemo_rl_mg.distributed.host import read_pulse
-from nemo_rl_mg.errors import InputError, RunError, WorkerDied
+from nemo_rl_mg.distributed.calls import START_SECONDS, Call, Process, wait
 
-START_SECONDS = 120
-POLL_SECONDS = 2
+# An engine's process has two more threads, which pass messages while its own thread is decoding.
+SideThread = Literal["inbox", "outbox"]
+SIDE_THREADS: dict[SideThread, int] = {"inbox": 1, "outbox": 1}
 
 
-@dataclass(eq=False)
-class Worker:
-    name: str
-    actor: Any
-    log: Path
-    heartbeat_seconds: float
+@dataclass(frozen=True)
+class Shared[Value]:
+    """An argument for several workers, which Ray stores once."""
 
-    def __post_init__(self) -> None:
-        self._pulse: bytes | None = None
-        self._pulse_time = time.monotonic()
+    reference: Any
 
-    def result(self, call: Any) -> Any:
-        try:
-            return ray.get(call)
-        except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, InputError):
-                raise type(error.cause)(*error.cause.args) from None
-            cause = f"{type(error.cause).__name__}: {error.cause}"
-            raise RunError(f"{self.name} failed with {cause}\nIts log is {self.log}") from error
-        except ray.exceptions.RayError as error:
-            cause = "its node ran out of memory" if "memory" in type(error).__name__.lower() else "its process ended"
-            raise WorkerDied(f"{self.name} died: {cause}.\nIts log is {self.log}") from error
 
-    def check_pulse(self) -> None:
-        pulse, now = read_pulse(self.actor), time.monotonic()
-        if pulse != self._pulse:
-            self._pulse, self._pulse_time = pulse, now
-        elif now - self._pulse_time > self.heartbeat_seconds + START_SECONDS * (pulse is None):
-            raise WorkerDied(
-                f"{self.name} froze: no sign of life for {now - self._pulse_time:.0f} s.\nIts log is {self.log}"
+def share[Value](value: Value) -> Shared[Value]:
+    return Shared(ray.put(value))
+
+
+@dataclass(frozen=True)
+class Member:
+    process: Process
+    name: str  # of the worker, in that process
+
+
+class WorkerGroup[Worker]:
+    """Workers of one type, in the order of their ranks."""
+
+    def __init__(self, members: Iterable[Member], starting: Iterable[Call[None]] = ()) -> None:
+        self._members = list(members)
+        self.starting = list(starting)  # the calls that make them
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A function for a worker names a handle on workers, perhaps by way of `self`.")
+
+    @property
+    def processes(self) -> list[Process]:
+        return [member.process for member in self._members]
+
+    def rank(self, rank: int) -> "WorkerGroup[Worker]":
+        return WorkerGroup([self._members[rank]])
+
+    def call[Result](self, method: Callable[[Worker], Result], may_stall: bool = False) -> list[Result]:
+        return wait(self.submit(method), may_stall)
+
+    def submit[Result](self, method: Callable[[Worker], Result]) -> list[Call[Result]]:
+        return [Call(one.process, one.process.actor.call.remote(one.name, method)) for one in self._members]
+
+    def submit_each[Argument, Result](
+        self, method: Callable[[Worker, Argument], Result], arguments: Sequence[Shared[Argument]]
+    ) -> list[Call[Result]]:
+        """With an argument for each worker."""
+        calls: list[Call[Result]] = []
+        for member, argument in zip(self._members, arguments, strict=True):
+            calls.append(
+                Call(member.process, member.process.actor.call.remote(member.name, method, argument.reference))
             )
+        return calls
 
+    def submit_aside[Result](self, thread: SideThread, method: Callable[[Worker], Result]) -> list[Call[Result]]:
+        """It runs beside whatever the worker is doing, so the method must be safe for that."""
+        calls: list[Call[Result]] = []
+        for member in self._members:
+            remote_method = member.process.actor.call_aside.options(concurrency_group=thread)
+            calls.append(Call(member.process, remote_method.remote(member.name, method)))
+        return calls
 
-Calls = dict[Any, Worker]  # the calls under way, and who makes each
-
-
-def wait(calls: Calls) -> list[Any]:
-    """Their results. The first failure ends the wait, since the others may be stuck waiting for that worker."""
-    results, pending = {}, list(calls)
-    while pending:
-        done, pending = ray.wait(pending, timeout=POLL_SECONDS)
-        for call in done:
-            try:
-                results[call] = calls[call].result(call)
-            except RunError as error:
-                raise _first_cause(error, calls) from error.__cause__
-        for call in [] if done else pending:
-            calls[call].check_pulse()
-    return [results[call] for call in calls]
-
-
-def _first_cause(error: RunError, calls: Calls) -> RunError:
-    """A worker whose peer has died or failed may report its broken connection first."""
-    errors = [error]
-    for call in ray.wait(list(calls), num_returns=len(calls), timeout=POLL_SECONDS)[0]:
-        with suppress(InputError):
-            try:
-                calls[call].result(call)
-            except RunError as other:
-                errors.append(other)
-    return min(errors, key=lambda error: (not isinstance(error, WorkerDied), "Connection" in str(error)))
-
-
-class WorkerGroup(list[Worker]):
-    def submit(self, entry: str, target: Any, arguments: Sequence[tuple[Any, ...]] | None = None) -> Calls:
-        """Start `Host.run`, `Host.start` or `Host.call` on each worker, with arguments of its own."""
-        pairs = zip(self, arguments or [()] * len(self), strict=True)
-        return {getattr(worker.actor, entry).remote(target, *own): worker for worker, own in pairs}
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
-        return wait(self.submit("run", function, [arguments] * len(self)))
-
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self.call_each(method, [arguments] * len(self))
-
-    def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return wait(self.submit("call", method, arguments))
+    def attach[Other](self, name: str, make: Callable[[Worker, int], Other]) -> "WorkerGroup[Other]":
+        """Start `make(worker, rank)` beside each of these, in the place of any earlier worker of that name."""
+        starting: list[Call[None]] = []
+        for rank, member in enumerate(self._members):
+            starting.append(Call(member.process, member.process.actor.attach.remote(name, make, member.name, rank)))
+        return WorkerGroup([Member(process, name) for process in self.processes], starting)
 
     def kill(self) -> None:
-        for worker in self:
-            ray.kill(worker.actor)
-        calls = list(self.submit("run", time.sleep, [(START_SECONDS,)] * len(self)))  # they fail once it has gone
-        ray.wait(calls, num_returns=len(calls), timeout=5)
+        """Returns once the processes have gone, and their memory with them."""
+        for process in self.processes:
+            ray.kill(process.actor)
+        failing = [process.actor.run.remote(time.sleep, START_SECONDS) for process in self.processes]
+        ray.wait(failing, num_returns=len(failing), timeout=5)
 
-    @staticmethod
-    def share(value: Any) -> Any:
-        """An argument for several workers, which is stored once."""
-        return ray.put(value)
+
+def start_workers[Worker](processes: list[Process], name: str, make: Callable[[int], Worker]) -> WorkerGroup[Worker]:
+    """Start `make(rank)` in each process. Wait for the group's `starting` before calling it."""
+    starting: list[Call[None]] = []
+    for rank, process in enumerate(processes):
+        starting.append(Call(process, process.actor.start.remote(name, make, rank)))
+    return WorkerGroup([Member(process, name) for process in processes], starting)
+
+
+def join_groups[Worker](groups: Iterable[WorkerGroup[Worker]]) -> WorkerGroup[Worker]:
+    return WorkerGroup(member for group in groups for member in group._members)
+
+
+def run_in[Result](processes: list[Process], function: Callable[[int], Result]) -> list[Call[Result]]:
+    """Start `function(rank)` in each process. It needs no worker."""
+    return [Call(process, process.actor.run.remote(function, rank)) for rank, process in enumerate(processes)]

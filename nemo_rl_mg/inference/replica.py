@@ -1,79 +1,133 @@
-"""The driver's side of one replica of the engine: the requests that it owes, and the task that keeps it going."""
+"""The driver's side of one replica of the engine: its pending requests, and the messages to and from it."""
 
 import asyncio
-import secrets
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from nemo_rl_mg.distributed.cluster import Cluster
-from nemo_rl_mg.distributed.workers import Calls, wait
-from nemo_rl_mg.inference.protocol import Completion, Request
-from nemo_rl_mg.inference.worker import start_worker
-from nemo_rl_mg.rollout.environment import call_within
-
-CALL_SECONDS = 0.1  # how long new requests, finished ones and new weights may have to wait
+from nemo_rl_mg.distributed.calls import Call, check_health, has_any_ended, wait
+from nemo_rl_mg.distributed.workers import WorkerGroup
+from nemo_rl_mg.errors import InputError, RunError, WorkerDied
+from nemo_rl_mg.inference.requests import Completion, Orders, Request
+from nemo_rl_mg.inference.worker import EngineWorker
 
 
-@dataclass
-class Owed:
+@dataclass(frozen=True)
+class PendingRequest:
     request: Request
-    lane: int  # its data-parallel rank
-    answer: asyncio.Future[Completion]
-    is_sent: bool = False
+    dp_rank: int
+    completion: asyncio.Future[Completion]
 
 
 class Replica:
-    def __init__(self, cluster: Cluster, index: int, stop_ids: set[int]) -> None:
-        self._cluster, self._index, self._stop_ids = cluster, index, stop_ids
-        self._owed: dict[int, Owed] = {}
-        self._has_work, self.turn = asyncio.Event(), asyncio.Lock()  # whoever has the turn may call the workers
+    """Its coroutines run on the pool's event loop, and its other methods on the thread that owns the pool.
+
+    A failure is not raised, but kept in `failure` for the pool, which may start the replica again.
+    """
+
+    def __init__(self, start_workers: Callable[[], WorkerGroup[EngineWorker]], tensor_parallel: int) -> None:
+        self._start_workers = start_workers
+        self._tensor_parallel = tensor_parallel
+        self._pending: dict[int, PendingRequest] = {}  # by the request's id, whether it has been sent or not
+        self._unsent = Orders()
+        self._has_unsent = asyncio.Event()
+        self._messengers: list[asyncio.Task[None]] = []
+        self.start()
+
+    def start(self) -> None:
+        """New processes. Wait for `workers.starting`, and then `connect`."""
+        self.workers = self._start_workers()
         self.failure: Exception | None = None
+        self._running: list[Call[None]] = []  # each rank's loop, unless it is paused
 
-    def start(self) -> Calls:
-        """New workers, which will get every request that is still owed."""
-        self.workers, self.failure = self._cluster.spawn_replica(self._index), None
-        for owed in list(self._owed.values()):
-            owed.is_sent = False
-        common = self._cluster.recipe, self._stop_ids, self._cluster.store, secrets.token_hex()
-        return self.workers.submit("start", start_worker, [(*common, rank) for rank in range(len(self.workers))])
+    async def connect(self) -> None:
+        """The new workers get every request that is still pending."""
+        await self.disconnect()
+        self._unsent = Orders([(pending.dp_rank, pending.request) for pending in self._pending.values()])
+        self._has_unsent.set()
+        reporting_ranks = range(0, len(self.workers), self._tensor_parallel)
+        jobs = [self._send_orders(), *(self._collect_completions(rank) for rank in reporting_ranks)]
+        self._messengers = [asyncio.create_task(self._until_failure(job)) for job in jobs]
 
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
-        """A failure is kept for whoever can mend it."""
+    async def disconnect(self) -> None:
+        for task in self._messengers:
+            task.cancel()
+        await asyncio.gather(*self._messengers, return_exceptions=True)
+
+    async def complete(self, request: Request, dp_rank: int) -> Completion:
+        """Cancelling this takes the request out of the engine."""
+        completion: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
+        self._pending[request.id] = PendingRequest(request, dp_rank, completion)
+        self._order(Orders(requests=[(dp_rank, request)]))
         try:
-            return [] if self.failure else wait(self.workers.submit("call", method, arguments))
+            return await completion
+        except asyncio.CancelledError:
+            self._order(Orders(cancelled=[request.id]))
+            raise
+        finally:
+            del self._pending[request.id]
+
+    def resume(self) -> None:
+        if not (self._running or self.failure):
+            self._running = self.workers.submit(lambda worker: worker.run_until_paused())
+
+    def ask_to_pause(self) -> None:
+        if self._running and not self.failure:
+            self.workers.rank(0).submit_aside("inbox", lambda worker: worker.receive(Orders(pause=True)))
+
+    def wait_until_paused(self) -> None:
+        self.wait_for(self._running)
+        self._running = []
+
+    def check(self) -> None:
+        """Looks for a failure, without waiting."""
+        if self._running and has_any_ended(self._running):  # which only a failure does to a loop that is not paused
+            self.wait_for(self._running)
+        if self._running and not self.failure:
+            with self._keeping_failure():
+                check_health(self.workers.processes)
+
+    def wait_for(self, calls: list[Call[None]]) -> None:
+        if not self.failure:
+            with self._keeping_failure():
+                wait(calls)
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, RunError) as error:
+            self.failure = error
+
+    def _order(self, orders: Orders) -> None:
+        self._unsent.extend(orders)
+        self._has_unsent.set()
+
+    async def _send_orders(self) -> None:
+        """One message at a time, so they arrive in order. What gathers meanwhile goes in the next."""
+        while True:
+            await self._has_unsent.wait()
+            self._has_unsent.clear()
+            orders, self._unsent = self._unsent, Orders()
+            await self._send(orders)
+
+    def _send(self, orders: Orders) -> Call[None]:
+        (call,) = self.workers.rank(0).submit_aside("inbox", lambda worker: worker.receive(orders))
+        return call
+
+    async def _collect_completions(self, rank: int) -> None:
+        while True:
+            (call,) = self.workers.rank(rank).submit_aside("outbox", lambda worker: worker.take_completions())
+            for completion in await call:
+                pending = self._pending.get(completion.id)
+                if pending and not pending.completion.done():  # or else it was cancelled on its way here
+                    pending.completion.set_result(completion)
+
+    async def _until_failure(self, job: Coroutine[Any, Any, None]) -> None:
+        try:
+            await job
+        except WorkerDied:
+            pass  # the next `check`, or the next call, names the first cause among all ranks
         except Exception as error:
             self.failure = error
-            return []
-
-    async def complete(self, request: Request, lane: int) -> Completion:
-        owed = self._owed[request.id] = Owed(request, lane, asyncio.get_running_loop().create_future())
-        self._has_work.set()
-        return await owed.answer
-
-    async def serve(self) -> None:
-        steps = 1
-        while await self._has_work.wait():
-            async with self.turn:
-                start = time.monotonic()
-                if not self.failure:
-                    await self._advance(steps)
-                steps = min(steps + 1, 64) if time.monotonic() - start < CALL_SECONDS else max(1, steps // 2)
-            if self.failure:
-                await asyncio.sleep(CALL_SECONDS)
-            elif not self._owed:
-                self._has_work.clear()
-
-    async def _advance(self, steps: int) -> None:
-        generation = self._cluster.recipe.generation
-        lanes: list[list[Request]] = [[] for _ in range(generation.data_parallel)]
-        for owed in self._owed.values():
-            if not owed.is_sent:
-                lanes[owed.lane].append(owed.request)
-                owed.is_sent = True
-        arguments = [(requests, steps) for requests in lanes for _ in range(generation.tensor_parallel)]
-        results = await call_within(None, self.call, "advance", arguments)
-        for completion in (completion for result in results for completion in result):
-            if not (answer := self._owed.pop(completion.id).answer).cancelled():
-                answer.set_result(completion)

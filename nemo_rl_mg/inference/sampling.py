@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from nemo_rl_mg.config import Sampling
-from nemo_rl_mg.inference.protocol import KEPT_MARGIN
+from nemo_rl_mg.inference.requests import KEPT_MARGIN
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor, records: bool) -> tuple[Tensor, Tensor, Tensor | None]:

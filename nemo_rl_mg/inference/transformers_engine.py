@@ -14,14 +14,16 @@ from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference import linear
 from nemo_rl_mg.inference.decode_batch import DecodeBatch, Row
 from nemo_rl_mg.inference.prompt_cache import ATTENTION
-from nemo_rl_mg.inference.protocol import Completion, Request
+from nemo_rl_mg.inference.requests import Completion, Request
 
 MOST_ROWS = 256
 MOST_PROMPT_TOKENS = 16384  # in one prefill
 
 
 class TransformersEngine:
-    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int]) -> None:
+    """It has no way to build a model without reading its weights, so it always does."""
+
+    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
         dtype = getattr(torch, recipe.model.dtype)
         with without_gpu_kernels():
             model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
@@ -29,28 +31,41 @@ class TransformersEngine:
         lift_time_step_clamp(self.model)
         linear.use_for_decoding(self.model)
         self.config = self.model.config
-        self._options = stop_ids, bool(recipe.generation.replay_kept_set), recipe.model.float32_head
+        self._recipe = recipe
+        self._stop_ids = stop_ids
         self._waiting: list[Row] = []
         self._batches: list[DecodeBatch] = []
 
     def add(self, requests: list[Request]) -> None:
-        self._waiting += map(Row, requests)
+        self._waiting += [Row(request) for request in requests]
+
+    @torch.inference_mode()
+    def cancel(self, ids: list[int]) -> None:
+        cancelled = set(ids)
+        self._waiting = [row for row in self._waiting if row.request.id not in cancelled]
+        for batch in self._batches:
+            batch.drop(cancelled)
+        self._forget_empty_batches()
 
     def has_work(self) -> bool:
         return bool(self._waiting or self._batches)
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
-        if self._waiting and sum(len(batch.rows) for batch in self._batches) <= MOST_ROWS // 2:
-            self._batches.append(DecodeBatch(self.model, self._admit(), *self._options))
-        ended = [completion for batch in self._batches for completion in batch.step()]
-        self._batches = [batch for batch in self._batches if batch.rows]
+        # A row can't join a batch that has begun, so new ones wait until there is room for many.
+        if self._waiting and len(self._running()) <= MOST_ROWS // 2:
+            self._batches.append(DecodeBatch(self.model, self._admit(), self._stop_ids, self._recipe))
+        ended = []
+        for batch in self._batches:
+            ended += batch.step()
+        self._forget_empty_batches()
         return ended
 
     def begin_load(self) -> dict[int, int]:
-        self._waiting, self._batches = [row for batch in self._batches for row in batch.rows] + self._waiting, []
+        self._waiting = self._running() + self._waiting  # they will be prefilled again, with the new weights
+        self._batches = []
         self._tensors = self.model.state_dict()
-        self._unloaded = {tensor.data_ptr(): name for name, tensor in self._tensors.items()}
+        self._unloaded = {tensor.data_ptr(): name for name, tensor in self._tensors.items()}  # tied ones count once
         return {row.request.id: len(row.ids) for row in self._waiting}
 
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
@@ -66,32 +81,51 @@ class TransformersEngine:
     def sleep(self) -> None:
         """It holds no cache between requests, and its weights stay."""
 
-    def wake(self, part: str) -> None:
+    def wake_weights(self) -> None:
         """It never slept."""
 
-    def _admit(self) -> list[Row]:
-        def kind(row: Row) -> object:
-            return row.request.sampling, row.request.is_trained
+    def wake_kv_cache(self) -> None:
+        """It never slept."""
 
-        prompts, longest, count = set(), 0, 0
+    def _running(self) -> list[Row]:
+        return [row for batch in self._batches for row in batch.rows]
+
+    def _forget_empty_batches(self) -> None:
+        self._batches = [batch for batch in self._batches if batch.rows]
+
+    def _admit(self) -> list[Row]:
+        """The first rows that wait, for as long as they have the same settings and their prompts fit in a prefill."""
+        first = self._waiting[0].request
+        admitted: list[Row] = []
+        prompts: set[bytes] = set()
+        longest = 0
         for row in self._waiting[:MOST_ROWS]:
             prompts.add(row.context.tobytes())
             longest = max(longest, len(row.context))
-            if count and (kind(row) != kind(self._waiting[0]) or len(prompts) * longest > MOST_PROMPT_TOKENS):
+            fits = len(prompts) * longest <= MOST_PROMPT_TOKENS
+            is_alike = row.request.sampling == first.sampling and row.request.is_trained == first.is_trained
+            if admitted and not (fits and is_alike):
                 break
-            count += 1
-        admitted, self._waiting = self._waiting[:count], self._waiting[count:]
+            admitted.append(row)
+        self._waiting = self._waiting[len(admitted) :]
         return admitted
 
-    def _place_of(self, stored: str) -> tuple[Tensor, Tensor]:
+    def _place_of(self, stored_name: str) -> tuple[Tensor, Tensor]:
         """The model's tensor, and the part of it that a checkpoint stores under this name. Experts are stacked here."""
-        name = stored if stored in self._tensors else re.sub(r"^backbone\.", "model.", stored)
+        name = stored_name
+        if name not in self._tensors:
+            name = re.sub(r"^backbone\.", "model.", name)  # Nemotron-H's checkpoints have the older prefix
         if name in self._tensors:
             return self._tensors[name], self._tensors[name]
-        if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
-            stem, index, kind = expert[1], int(expert[2]), expert[3]
-            if (stack := self._tensors.get(f"{stem}.{kind}_proj")) is not None:
-                return stack, stack[index]
-            if (stack := self._tensors.get(f"{stem}.gate_up_proj")) is not None:
-                return stack, stack[index].chunk(2)[kind == "up"]
-        raise RunError(f"The engine has no place for {stored}.")
+
+        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
+        if match:
+            experts, index, projection = match.groups()
+            stack = self._tensors.get(f"{experts}.{projection}_proj")
+            if stack is not None:
+                return stack, stack[int(index)]
+            stack = self._tensors.get(f"{experts}.gate_up_proj")
+            if stack is not None:
+                gate, up = stack[int(index)].chunk(2)
+                return stack, up if projection == "up" else gate
+        raise RunError(f"The engine has no place for {stored_name}.")

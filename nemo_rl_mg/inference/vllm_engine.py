@@ -20,18 +20,21 @@ from nemo_rl_mg.compat.vllm_reload import begin_reload
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.inference import kept_sets
-from nemo_rl_mg.inference.protocol import KEPT_MARGIN, Completion, Request
+from nemo_rl_mg.inference.requests import KEPT_MARGIN, Completion, Request
 from nemo_rl_mg.models.families import shape_of
 
 USAGE = UsageContext.LLM_CLASS  # for the batch limits of `vllm.LLM`, which vLLM sizes by the device
 HYBRID_SEQUENCES = 128
+AS_MUCH_AS_FITS = -1  # in the KV cache
 
 
-def engine_arguments(recipe: ResolvedRecipe, folder: Path) -> dict[str, Any]:
-    generation, longest, is_hybrid = recipe.generation, recipe.data.max_prompt_tokens, shape_of(recipe).is_hybrid
+def engine_arguments(recipe: ResolvedRecipe, folder: Path, reads_weights: bool = False) -> dict[str, Any]:
+    generation = recipe.generation
+    longest_prompt = recipe.data.max_prompt_tokens
+    is_hybrid = shape_of(recipe).is_hybrid
     arguments = {
         "model": str(folder),
-        "load_format": "dummy",  # the trainer sends the first weights too
+        "load_format": "auto" if reads_weights else "dummy",  # in a run, the trainer sends the first weights too
         "dtype": recipe.model.dtype,
         "seed": recipe.train.seed % 2**32,
         "skip_tokenizer_init": True,
@@ -40,7 +43,7 @@ def engine_arguments(recipe: ResolvedRecipe, folder: Path) -> dict[str, Any]:
         "tensor_parallel_size": generation.tensor_parallel,
         "data_parallel_size": generation.data_parallel,
         "enable_expert_parallel": generation.expert_parallel,
-        "max_model_len": longest + generation.max_new_tokens if longest else -1,  # −1: what the cache can hold
+        "max_model_len": longest_prompt + generation.max_new_tokens if longest_prompt else AS_MUCH_AS_FITS,
         "logprobs_mode": "processed_logprobs",
         "max_logprobs": (generation.top_k or 0) + KEPT_MARGIN,
         "enable_return_routed_experts": generation.replay_routes,
@@ -52,7 +55,7 @@ def engine_arguments(recipe: ResolvedRecipe, folder: Path) -> dict[str, Any]:
         arguments |= vllm_cpu.engine_options(is_hybrid)
     else:
         arguments |= {
-            "enable_sleep_mode": not generation.dedicated_devices,
+            "enable_sleep_mode": generation.is_colocated,
             "gpu_memory_utilization": generation.memory_share,
             "moe_backend": "triton",
         }
@@ -94,10 +97,14 @@ def loadable(names: Iterable[str]) -> set[str]:
 
 
 class VllmEngine:
-    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int]) -> None:
-        self._stop_ids, self._records = sorted(stop_ids), recipe.generation.replay_kept_set
-        os.environ.update(RANK=str(torch.distributed.get_rank()), WORLD_SIZE=str(torch.distributed.get_world_size()))
-        self._engine = LLMEngine.from_engine_args(EngineArgs(**engine_arguments(recipe, folder)), USAGE)
+    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
+        self._stop_ids = sorted(stop_ids)
+        self._records_kept_sets = recipe.generation.replay_kept_set
+        # vLLM's external launcher takes its place in the replica from these.
+        os.environ["RANK"] = str(torch.distributed.get_rank())
+        os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
+        arguments = EngineArgs(**engine_arguments(recipe, folder, reads_weights))
+        self._engine = LLMEngine.from_engine_args(arguments, USAGE)
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
@@ -105,12 +112,19 @@ class VllmEngine:
         self._kept_widths: dict[int, int] = {}  # of each unfinished request's `kept_ids`; 0 if it records none
 
     def add(self, requests: list[Request]) -> None:
+        longest = self._engine.model_config.max_model_len
         for request in requests:
-            if len(request.prompt) + request.max_new_tokens > (longest := self._engine.model_config.max_model_len):
+            if len(request.prompt) + request.max_new_tokens > longest:
                 raise InputError(f"vLLM has room for sequences of {longest} tokens. Set data.max_prompt_tokens to fit.")
             self._kept_widths[request.id] = self._kept_width(request)
             prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
             self._engine.add_request(str(request.id), prompt, self._sampling_parameters(request))
+
+    def cancel(self, ids: list[int]) -> None:
+        unfinished = [request_id for request_id in ids if request_id in self._kept_widths]
+        self._engine.abort_request([str(request_id) for request_id in unfinished])
+        for request_id in unfinished:
+            del self._kept_widths[request_id]
 
     def has_work(self) -> bool:
         return bool(self._engine.has_unfinished_requests())
@@ -128,11 +142,7 @@ class VllmEngine:
     @torch.no_grad()
     def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         with set_current_vllm_config(self._engine.vllm_config):
-            # Copies, since vLLM holds on to a layer's tensors until it has them all.
-            loaded = self.model.load_weights(
-                (name, tensor if self._has_experts_in_place and ".experts." in name else tensor.clone())
-                for name, tensor in weights
-            )
+            loaded = self.model.load_weights(self._safe_to_keep(weights))
         self._unloaded -= loadable(loaded)
 
     @torch.no_grad()
@@ -145,20 +155,31 @@ class VllmEngine:
     def sleep(self) -> None:
         self._engine.sleep(level=2, mode="keep")
 
-    def wake(self, part: str) -> None:
-        self._engine.wake_up([part])
+    def wake_weights(self) -> None:
+        self._engine.wake_up(["weights"])
+
+    def wake_kv_cache(self) -> None:
+        self._engine.wake_up(["kv_cache"])
 
     @property
     def _has_sampling_mask(self) -> bool:
         return bool(self._engine.model_config.return_sampling_mask)
 
+    def _safe_to_keep(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""
+        for name, tensor in weights:
+            is_loaded_at_once = self._has_experts_in_place and ".experts." in name
+            yield name, tensor if is_loaded_at_once else tensor.clone()
+
     def _kept_width(self, request: Request) -> int:
-        if not (self._records and request.is_trained):
+        if not (self._records_kept_sets and request.is_trained):
             return 0
         return min((request.sampling.top_k or 0) + KEPT_MARGIN, self.config.vocab_size)
 
     def _sampling_parameters(self, request: Request) -> SamplingParams:
-        temperature, top_k, top_p = request.sampling.temperature, request.sampling.top_k or 0, request.sampling.top_p
+        temperature = request.sampling.temperature
+        top_k = request.sampling.top_k or 0
+        top_p = request.sampling.top_p
         if self._has_sampling_mask and temperature == 0:
             temperature, top_k, top_p = 1.0, 1, 1.0  # it refuses greedy requests, and this too takes the likeliest
         return SamplingParams(
@@ -175,11 +196,11 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
-    def _completion(self, id_: int, output: Any) -> Completion:
+    def _completion(self, request_id: int, output: Any) -> Completion:
         ids = np.array(output.token_ids, np.int32)
         # For each token: itself, and then the likeliest.
         logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(len(ids), -1)
-        width = self._kept_widths.pop(id_)
+        width = self._kept_widths.pop(request_id)
         if width == 0:
             kept = None
         elif self._has_sampling_mask:
@@ -187,4 +208,5 @@ class VllmEngine:
         else:
             top_ids = np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)
             kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
-        return Completion(id_, ids, logprobs[:, 0].copy(), ids[-1] in self._stop_ids, kept, output.routed_experts)
+        finished = ids[-1] in self._stop_ids
+        return Completion(request_id, ids, logprobs[:, 0].copy(), finished, kept, output.routed_experts)

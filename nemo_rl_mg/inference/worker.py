@@ -1,103 +1,128 @@
-"""One rank of a generator's replica. It knows nothing of Ray."""
+"""One rank of an engine, and the loop in which it drives itself. It knows nothing of Ray."""
 
+import queue
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl_mg.config import ResolvedRecipe, Sampling
-from nemo_rl_mg.distributed import groups
+from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import RunError
-from nemo_rl_mg.inference.protocol import Completion, Engine, Request
-from nemo_rl_mg.inference.vllm_process import prepare_process
-from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.folder import trained_shapes
+from nemo_rl_mg.inference.protocol import Engine
+from nemo_rl_mg.inference.requests import Completion, Orders, Request
 from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
-from nemo_rl_mg.processes import importing
-from nemo_rl_mg.weight_sync.transport import Link, Parcel, Receiver, one_thread
+from nemo_rl_mg.progress import mark_progress
+
+IDLE_SECONDS = 1  # an idle loop goes round this often, so that neither its peers nor its heartbeat time out
 
 
-def start_worker(
-    recipe: ResolvedRecipe, stop_ids: set[int], address: groups.Address, world: str, rank: int
-) -> "GeneratorWorker":
-    engine_class(recipe)
-    groups.join_world(address, world, rank, recipe.generation.replica_devices, recipe.cluster.device)
-    return GeneratorWorker(recipe, stop_ids)
+class EngineWorker:
+    """`receive` and `take_completions` run on side threads, and touch only their queues.
 
+    `peers` is a gloo group of the replica's ranks, if it has several. Of those that share a `dp_rank`, all sample the
+    same tokens, and one `reports` them.
+    """
 
-@importing()
-def engine_class(recipe: ResolvedRecipe) -> Any:
-    if recipe.generation.backend == "transformers":
-        from nemo_rl_mg.inference.transformers_engine import TransformersEngine
+    def __init__(
+        self, engine: Engine, dp_rank: int = 0, reports: bool = True, peers: dist.ProcessGroup | None = None
+    ) -> None:
+        self.engine = engine
+        self._dp_rank = dp_rank
+        self._reports = reports
+        self._peers = peers
+        self._inbox: queue.SimpleQueue[Orders] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[list[Completion]] = queue.SimpleQueue()
+        self._has_whole_weights = False
+        self._version = 0  # of the last weights that were whole
+        self._earlier_versions: dict[int, list[int]] = {}  # for each request, of its tokens from before the last sync
 
-        return TransformersEngine
-    prepare_process(recipe)
-    from nemo_rl_mg.inference.vllm_engine import VllmEngine
+    def receive(self, orders: Orders) -> None:
+        """Only on the replica's first rank."""
+        self._inbox.put(orders)
 
-    return VllmEngine
+    def take_completions(self) -> list[Completion]:
+        """Waits until there are some."""
+        completions = self._outbox.get()
+        while not self._outbox.empty():
+            completions += self._outbox.get()
+        return completions
 
+    def run_until_paused(self) -> None:
+        """Requests that are under way at a pause stay in the engine, and go on at the next call."""
+        is_idle = False
+        while True:
+            mark_progress()
+            orders = self._next_orders(is_idle)
+            self.engine.add([request for dp_rank, request in orders.requests if dp_rank == self._dp_rank])
+            self._cancel(orders.cancelled)
+            if orders.pause:
+                return
+            is_idle = not self.engine.has_work()
+            if not is_idle:
+                completions = self.step()
+                if completions and self._reports:
+                    self._outbox.put(completions)
 
-class GeneratorWorker:
-    def __init__(self, recipe: ResolvedRecipe, stop_ids: set[int]) -> None:
-        folder, self._device = hub.fetch(recipe.model.name), torch.device(recipe.cluster.device)
-        self.engine: Engine = engine_class(recipe)(recipe, folder, stop_ids)
-        self._shapes = trained_shapes(folder, self.engine.config)
-        self._answers = torch.distributed.get_rank() % recipe.generation.tensor_parallel == 0
-        self._version: int | None = None
-        self._last_version = 0
-        self._earlier: dict[int, list[int]] = {}  # for each request, the versions of its tokens before the last sync
+    def step(self) -> list[Completion]:
+        if not self._has_whole_weights:
+            raise RunError("The engine was asked to generate before all of its weights had arrived.")
+        return [self._with_versions(completion) for completion in self.engine.step()]
 
-    def advance(self, requests: list[Request], steps: int) -> list[Completion]:
-        """A count of steps, and not a time, so that all ranks stop together. Without whole weights, it takes none."""
-        self.engine.add(requests)
-        ended: list[Completion] = []
-        while steps and self._version is not None and self.engine.has_work():
-            ended += map(self._with_versions, self.engine.step())
-            steps -= 1
-        return ended if self._answers else []
+    def begin_load(self) -> None:
+        self._has_whole_weights = False
+        for request_id, tokens in self.engine.begin_load().items():
+            versions = self._earlier_versions.setdefault(request_id, [])
+            versions += [self._version] * (tokens - len(versions))
+
+    def set_version(self, version: int) -> None:
+        """Once the engine holds all of that version's weights."""
+        self._version = version
+        self._has_whole_weights = True
+
+    def sleep(self) -> None:
+        self._has_whole_weights = False
+        self.engine.sleep()
 
     def layer_outputs(self, prompt: np.ndarray) -> dict[int, Tensor]:
         """The residual stream [tokens, H] after the embedding and each layer. No other request may be under way."""
-        request = Request(0, prompt, 1, Sampling(top_k=1), seed=0, is_trained=False)
+        self.engine.add([Request(0, prompt, 1, Sampling(top_k=1), seed=0, is_trained=False)])
         with recording(hugging_face_layers(self.engine.model)) as outputs:
-            self.advance([request], steps=len(prompt))
+            while self.engine.has_work():
+                self.step()
         return {number: stream[: len(prompt)] for number, stream in outputs.items()}
 
-    def ping(self) -> None: ...
+    def _next_orders(self, is_idle: bool) -> Orders:
+        """Every rank must act on the same orders at the same step, so the first reads them and tells the others."""
+        if self._peers is None:
+            return self._read_inbox(is_idle)
+        orders = self._read_inbox(is_idle) if self._peers.rank() == 0 else Orders()
+        # Most steps have none, and a flag is quicker to send than an object.
+        has_orders = torch.tensor([not orders.is_empty()], dtype=torch.uint8, device="cpu")
+        dist.broadcast(has_orders, group=self._peers, group_src=0)
+        message = [orders]
+        if has_orders.item():
+            dist.broadcast_object_list(message, group=self._peers, group_src=0)
+        return message[0]
 
-    def connect(self, link: Link | None, rank: int) -> None:
-        self._receiver = Receiver(self._device, link, rank)
+    def _read_inbox(self, is_idle: bool) -> Orders:
+        try:
+            orders = self._inbox.get(block=is_idle, timeout=IDLE_SECONDS)
+        except queue.Empty:
+            return Orders()
+        while not self._inbox.empty():
+            orders.extend(self._inbox.get())
+        return orders
 
-    def begin_load(self) -> None:
-        for id_, tokens in self.engine.begin_load().items():
-            earlier = self._earlier.setdefault(id_, [])
-            earlier += [self._last_version] * (tokens - len(earlier))
-        self._version, self._missing = None, dict(self._shapes)
-
-    def load(self, parcel: Parcel) -> None:
-        for name, _, shape, _ in parcel.contents:
-            if self._missing.pop(name, None) != shape:
-                raise RunError(f"The engine was sent {name} as {list(shape)}: twice, misshapen, or not of this model.")
-        with one_thread():
-            self.engine.load(self._receiver.receive(parcel))
-
-    def end_load(self, version: int) -> None:
-        self.engine.load(self._receiver.receive(None))
-        if self._missing:
-            raise RunError(f"The engine was not sent {min(self._missing)}.")
-        self.engine.end_load()
-        self._version = self._last_version = version
-
-    def sleep(self) -> None:
-        self._version = None
-        self.engine.sleep()
-
-    def wake(self, part: str) -> None:
-        self.engine.wake(part)
+    def _cancel(self, ids: list[int]) -> None:
+        if ids:
+            self.engine.cancel(ids)
+        for request_id in ids:
+            self._earlier_versions.pop(request_id, None)
 
     def _with_versions(self, completion: Completion) -> Completion:
-        versions, earlier = np.full(len(completion.ids), self._version, np.int32), self._earlier.pop(completion.id, [])
+        versions = np.full(len(completion.ids), self._version, np.int32)
+        earlier = self._earlier_versions.pop(completion.id, [])
         versions[: len(earlier)] = earlier
         return replace(completion, versions=versions)

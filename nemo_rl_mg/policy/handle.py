@@ -1,11 +1,12 @@
 """The policy as one object, whatever its ranks."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self, Unpack
 
 import torch
 from torch import Tensor
@@ -13,19 +14,21 @@ from torch import Tensor
 from nemo_rl_mg import files
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import RecipeSource, ResolvedRecipe, Role, load_recipe
+from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.cluster import Cluster
-from nemo_rl_mg.distributed.workers import wait
+from nemo_rl_mg.distributed.workers import run_in
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import shape_of
-from nemo_rl_mg.policy import launch, manifest, microbatch
+from nemo_rl_mg.policy import launch, manifest
+from nemo_rl_mg.policy.dispatch import Dispatcher, in_batch_order
+from nemo_rl_mg.policy.messages import CriticLoss, Loss, Part, ScoringOptions
 from nemo_rl_mg.resolve.recipe import resolve
+from nemo_rl_mg.scores import Scores
 
-Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
 Folder = str | os.PathLike[str]
 
-PARTS = ("weights", "optimizer")
+PARTS: tuple[Part, ...] = ("weights", "optimizer")
 
 
 class Policy:
@@ -40,22 +43,24 @@ class Policy:
         role: Role = "policy",
     ) -> None:
         """A run gives each of its models the `cluster` that they share, and a resolved recipe."""
-        self.recipe = (
-            recipe if cluster and isinstance(recipe, ResolvedRecipe) else resolve(load_recipe(recipe, overrides))
-        )
-        self.shape = shape_of(self.recipe)
-        self._on_host: set[str] = set()
-        # A critic or a teacher is on the device only while it works.
-        self._wanted_on_host = set(PARTS) if role != "policy" and self.recipe.generation.offload else set()
+        if cluster is None or not isinstance(recipe, ResolvedRecipe):
+            recipe = resolve(load_recipe(recipe, overrides))
+        self.recipe = recipe
+        self.shape = shape_of(recipe)
+        self.changes = 0  # of the weights, so far. It tells an engine's copy of them from a stale one.
+        self._on_host: set[Part] = set()
+        self._wanted_on_host: set[Part] = set()
+        if role != "policy" and recipe.generation.offload:
+            self._wanted_on_host = set(PARTS)  # a critic or a teacher is on the device only while it works
+
         with ExitStack() as exits:
             if cluster is None:
-                hub.fetch(self.recipe.model.name)
-                cluster = exits.enter_context(Cluster(self.recipe))
-            self.workers = cluster.trainers(role)
-            ranks = [(self.recipe, role, cluster.store, rank) for rank in range(len(self.workers))]
-            wait(self.workers.submit("start", launch.start_worker, ranks))
+                hub.fetch(recipe.model.name)
+                cluster = exits.enter_context(Cluster(recipe))
+            self.cluster = cluster
+            self.workers = launch.start_ranks(cluster, recipe, role)
             exits.callback(self.workers.kill)
-            self._shards: list[tuple[int, bool]] = self.workers.call("shard")
+            self._dispatcher = Dispatcher(self.workers, recipe)
             self._move()
             self._exits = exits.pop_all()
 
@@ -73,105 +78,128 @@ class Policy:
 
         With `unfiltered`, under the temperature alone. With `reference`, under that and the initial weights.
         """
-        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
-        return self.scores(batch, reference=reference, top_ids=None, **options).logprobs
+        options = ScoringOptions(top_ids=None)
+        if reference or unfiltered:
+            options |= {"top_k": None, "top_p": 1.0, "kept_ids": None}
+        return self.scores(batch, reference=reference, **options).logprobs
 
-    def scores(self, batch: Batch, *, reference: bool = False, **options: Any) -> Scores:
+    def scores(self, batch: Batch, *, reference: bool = False, **options: Unpack[ScoringOptions]) -> Scores:
         """Of each response token. `options` are those of `token_logprobs`, in the place of the recipe's."""
         if reference and not (self.recipe.algorithm.kl_coef or self.recipe.model.lora):
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
         with self.on_device("weights"):
-            plan, results = self._dispatch("scores", batch, reference, options)
-        answers = {shard: result for (shard, answers), result in zip(self._shards, results, strict=True) if answers}
-        order = torch.cat([sequences for shard in answers for sequences in plan[shard]])
+            answers = self._dispatcher.run(batch, lambda worker, batches: worker.scores(batches, reference, options))
+        first, *others = (scores for scores in answers.of_shards if scores is not None)
+        return first.map(partial(in_batch_order, batch, answers.sequences), *others)
 
-        def in_order(*parts: Tensor) -> Tensor:
-            rows = torch.cat(parts).split(batch.response_lengths[order].tolist())
-            return torch.cat([parts[0][:0], *(rows[place] for place in order.argsort().tolist())])
+    def values(self, batch: Batch) -> Tensor:
+        """[R]: a critic's, of the state from which each response token was sampled."""
+        with self.on_device("weights"):
+            answers = self._dispatcher.run(batch, lambda worker, batches: worker.values(batches))
+        parts = [answer.values for answer in answers.of_shards if answer is not None]
+        return in_batch_order(batch, answers.sequences, *parts)
 
-        first, *others = answers.values()
-        return first.map(in_order, *others)
-
-    def update(self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False) -> dict[str, float]:
+    def update(
+        self, batch: Batch, loss: Loss | CriticLoss, *, unfiltered: bool = False, entropy: bool = False
+    ) -> dict[str, float]:
         """One optimizer step on the mean of `loss(scores, microbatch)`, which gives a value for each response token.
 
         The loss sees whole sequences. It may also give a mapping of per-token metrics, whose means are returned with
         the rest. If the batch has the per-token field `loss_weights`, the weighted sum takes the place of the mean.
         `unfiltered` and `entropy` add those fields to the scores.
         """
-        return self._apply(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, steps=True)
+        self.changes += 1
+        return self._run_loss(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, step=True)
 
     def evaluate(
-        self, batch: Batch, loss: Loss, *, unfiltered: bool = False, entropy: bool = False
+        self, batch: Batch, loss: Loss | CriticLoss, *, unfiltered: bool = False, entropy: bool = False
     ) -> dict[str, float]:
         """The metrics of `update`, with no backward pass and no step."""
-        return self._apply(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, steps=False)
+        return self._run_loss(batch, loss, {"unfiltered": unfiltered, "entropy": entropy}, step=False)
 
     def layer_outputs(self, tokens: Tensor) -> dict[int, Tensor]:
         """The residual stream [tokens, H] of one sequence: under 0 after the embedding, and then after each layer."""
         batch = Batch.from_sequences([tokens], [tokens[:1]])  # a last token is never computed, so one is added
         with self.on_device("weights"):
-            _, results = self._dispatch("layer_outputs", batch)
+            answers = self._dispatcher.run(batch, lambda worker, batches: worker.layer_outputs(batches))
         streams = {number: torch.zeros(len(tokens), self.shape.hidden_size) for number in range(self.shape.layers + 1)}
-        for result in results:
-            for number, (positions, stream) in result.items():
+        for layers in answers.of_all_ranks:  # each has some of the layers, and some of the tokens
+            for number, (positions, hidden_states) in layers.items():
                 is_real = positions < len(tokens)
-                streams[number][positions[is_real]] = stream[is_real]
+                streams[number][positions[is_real]] = hidden_states[is_real]
         return streams
+
+    def peak_flops(self) -> float | None:
+        """Of one device, in a second."""
+        return self.workers.call(lambda worker: worker.peak_flops())[0]
 
     def save(self, folder: Folder) -> None:
         """The weights and the optimizer's state, for `load` in any layout."""
         with files.new_folder(Path(folder).absolute()) as draft:
             self.start_save(draft)
-            self.workers.call("finish_save")
+            self.finish_save()
 
     def start_save(self, folder: Path) -> None:
-        """Returns once each rank has a copy of its share, which it then writes in the background."""
+        """Returns once the ranks have a copy of the state on the host, which they then write in the background."""
         with self.on_device():
-            self.workers.call("start_save", folder)
+            self.workers.call(lambda worker: worker.start_save(folder), may_stall=True)
+
+    def finish_save(self, wait: bool = True) -> None:
+        """Raises what has gone wrong in the background."""
+        self.workers.call(lambda worker: worker.finish_save(wait), may_stall=True)
 
     def load(self, folder: Folder) -> None:
         """What `save` wrote. If it is damaged, nothing changes."""
-        folder, ranks = Path(folder).absolute(), len(self.workers)
-        wait(self.workers.submit("run", manifest.verify, [(folder, rank, ranks) for rank in range(ranks)]))
+        path = Path(folder).absolute()
+        ranks = len(self.workers)
+        wait(run_in(self.workers.processes, lambda rank: manifest.verify(path, rank, ranks)), may_stall=True)
+        self.changes += 1
         with self.on_device():
-            self.workers.call("load", folder)
+            self.workers.call(lambda worker: worker.load(path), may_stall=True)
 
     def export(self, folder: Folder, *, replace: bool = False) -> None:
         """The weights as a Hugging Face folder, with the tokenizer."""
         with files.new_folder(Path(folder).absolute(), replace) as draft, self.on_device("weights"):
-            self.workers.call("export", draft)
+            self.workers.call(lambda worker: worker.export(draft))
 
     def export_adapter(self, folder: Folder, *, replace: bool = False) -> None:
         """The LoRA adapters alone, as a folder that PEFT loads."""
         if not self.recipe.model.lora:
             raise InputError("There is no adapter without model.lora.")
         with files.new_folder(Path(folder).absolute(), replace) as draft, self.on_device("weights"):
-            self.workers.call("export_adapter", draft)
+            self.workers.call(lambda worker: worker.export_adapter(draft), may_stall=True)
 
-    @contextmanager
-    def offloaded(self, *parts: str) -> Iterator[None]:
-        """Hold these on the host meanwhile, of "weights" and "optimizer", if `generation.offload` says so."""
-        if not self.recipe.generation.offload or self.recipe.generation.dedicated_devices:
-            yield
-            return
-        with self._holding_on_host({*self._wanted_on_host, *parts}):
-            yield
+    def keep_on_host(self, *parts: Part) -> None:
+        """From now on, hold just these on the host, if engines share its devices and `generation.offload` says so."""
+        if self._offloads_for_engines:
+            self._wanted_on_host = set(parts)
+            self._move()
 
-    def on_device(self, *parts: str) -> AbstractContextManager[None]:
+    def offloaded(self, *parts: Part) -> AbstractContextManager[None]:
+        """Like `keep_on_host`, for a block."""
+        added = set(parts) if self._offloads_for_engines else set()
+        return self._holding_on_host(self._wanted_on_host | added)
+
+    def on_device(self, *parts: Part) -> AbstractContextManager[None]:
         """Hold these on the device meanwhile, or both. Around several calls, it saves the trips between them."""
         return self._holding_on_host(self._wanted_on_host - set(parts or PARTS))
 
     @contextmanager
     def profiled(self, folder: Folder) -> Iterator[None]:
         """Write each rank's trace of this block, for Perfetto or chrome://tracing."""
-        self.workers.call("start_profile")
+        path = Path(folder).absolute()
+        self.workers.call(lambda worker: worker.start_profile())
         yield
-        self.workers.call("finish_profile", Path(folder).absolute())
+        self.workers.call(lambda worker: worker.finish_profile(path), may_stall=True)
+
+    @property
+    def _offloads_for_engines(self) -> bool:
+        return self.recipe.generation.offload and self.recipe.generation.is_colocated
 
     @contextmanager
-    def _holding_on_host(self, parts: set[str]) -> Iterator[None]:
-        before, self._wanted_on_host = self._wanted_on_host, parts
+    def _holding_on_host(self, parts: set[Part]) -> Iterator[None]:
+        before = self._wanted_on_host
+        self._wanted_on_host = parts
         try:
             self._move()
             yield
@@ -180,28 +208,23 @@ class Policy:
         self._move()  # not after an error, when the workers may be dead or stuck. The next call moves them.
 
     def _move(self) -> None:
-        if self._on_host != self._wanted_on_host:
-            self.workers.call("offload", *self._wanted_on_host)
-            self._on_host = self._wanted_on_host
+        parts = self._wanted_on_host
+        if parts != self._on_host:
+            self.workers.call(lambda worker: worker.offload(*parts))
+            self._on_host = parts
 
-    def _apply(self, batch: Batch, loss: Loss, scoring: dict[str, bool], steps: bool) -> dict[str, float]:
+    def _run_loss(self, batch: Batch, loss: Loss | CriticLoss, scoring: ScoringOptions, step: bool) -> dict[str, float]:
         tokens = batch.response_tokens
         if "loss_weights" not in batch:
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
         with self.on_device():
-            _, results = self._dispatch("update", batch, loss, scoring, steps)
-        sums: Any = Counter()
-        for result in results:
-            sums.update(result.pop("sums"))
-        totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")} | {
-            "scored_samples": len(batch)
-        }
-        return totals | {name: total / tokens for name, total in sums.items()} | results[0]
+            answers = self._dispatcher.run(batch, lambda worker, batches: worker.update(batches, loss, scoring, step))
 
-    def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
-        if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self.shape.vocab_size:
-            raise InputError(f"The batch has token ids outside the model's 0 to {self.shape.vocab_size - 1}.")
-        bins = microbatch.plan(batch, self.recipe, self.shape)
-        plan = [[torch.tensor(bin_, dtype=torch.long) for bin_ in shard] for shard in bins]
-        shards = [self.workers.share([batch.select(sequences) for sequences in shard]) for shard in plan]
-        return plan, self.workers.call_each(method, [(shards[shard], *arguments) for shard, _ in self._shards])
+        sums: dict[str, float] = defaultdict(float)
+        for result in answers.of_shards:
+            for name, value in result.sums.items():
+                sums[name] += value
+        totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")}
+        totals["scored_samples"] = len(batch)
+        means = {name: total / tokens for name, total in sums.items()}  # the loss's own metrics
+        return totals | means | answers.of_all_ranks[0].metrics

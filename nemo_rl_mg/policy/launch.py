@@ -1,19 +1,39 @@
-"""What a process does to become a rank of the policy. Megatron can't be imported before `runtime.prepare`."""
+"""Starts the ranks of a model. Megatron can't be imported before `runtime.prepare`, and the driver never does."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.distributed import groups
+from nemo_rl_mg.distributed.calls import wait
+from nemo_rl_mg.distributed.cluster import Cluster
+from nemo_rl_mg.distributed.workers import WorkerGroup, run_in, start_workers
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
 from nemo_rl_mg.models.peft_folder import write_adapter
 
+if TYPE_CHECKING:
+    from nemo_rl_mg.policy.worker import PolicyWorker
+
 DEVICE_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+def begin_imports(cluster: Cluster, recipe: ResolvedRecipe, role: Role) -> None:
+    """Returns at once. Importing Megatron takes long and needs no device memory, so engines can start meanwhile."""
+    run_in(cluster.trainer_processes(role), lambda _: prepare_process(recipe))
+
+
+def start_ranks(cluster: Cluster, recipe: ResolvedRecipe, role: Role) -> "WorkerGroup[PolicyWorker]":
+    """Returns once each has imported its part of the model."""
+    store = cluster.store
+    processes = cluster.trainer_processes(role)
+    workers = start_workers(processes, role, lambda rank: start_worker(recipe, role, store, rank))
+    wait(workers.starting, may_stall=True)
+    return workers
 
 
 def prepare_process(recipe: ResolvedRecipe) -> None:
@@ -35,7 +55,7 @@ def _set_device_connections(parallel: Parallel) -> None:
         del os.environ[DEVICE_CONNECTIONS]
 
 
-def start_worker(recipe: ResolvedRecipe, role: Role, address: groups.Address, rank: int) -> Any:
+def start_worker(recipe: ResolvedRecipe, role: Role, address: groups.Address, rank: int) -> "PolicyWorker":
     prepare_process(recipe)
     from nemo_rl_mg.policy.worker import PolicyWorker
 

@@ -1,85 +1,143 @@
-"""The groups that steps train on, in the order in which their prompts were drawn."""
+"""Decides which groups are under way, and which of them each step trains on."""
 
 import asyncio
 import statistics
 import time
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
-from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.rollout.episodes import Episodes
-from nemo_rl_mg.rollout.samples import Sample
+from nemo_rl_mg.rollout.samples import Sample, StepSamples
+
+Group = list[Sample]
 
 # With a staleness, a group is given up once it has taken this many times as long as the slowest of late.
 PATIENCE = 10
+REMEMBERED_STEPS = 4  # whose groups count as "of late"
+POLL_SECONDS = 0.5
 
 
-@dataclass(eq=False)
-class _Group:
+@dataclass(frozen=True)
+class _StartedGroup:
     prompt: Prompt
-    task: asyncio.Task[list[Sample]]
-    started: float
+    task: asyncio.Task[Group]
+    started_at: float
 
 
-class Rollouts:
-    """A step's groups start `max_staleness` steps ahead of it, so none is ever too old, and long ones are not lost."""
+@dataclass
+class _Collected:
+    """What has become of one step's prompts so far."""
 
-    def __init__(self, recipe: Recipe, episodes: Episodes, prompts: Prompts, position: int) -> None:
-        self._recipe, self._episodes, self._prompts = recipe, episodes, prompts
-        self._queue: deque[_Group] = deque()
-        self._seconds: deque[float] = deque(maxlen=4 * recipe.train.prompts_per_step)
-        self._next = position
+    chosen: list[Group] = field(default_factory=list)
+    filtered: list[Group] = field(default_factory=list)  # by dynamic sampling
+    dropped_prompts: int = 0  # for their length
+    abandoned_groups: int = 0
+
+
+class RolloutScheduler:
+    """Steps take groups in the order in which their prompts were drawn, however soon each ends.
+
+    A step's groups start `max_staleness` steps ahead of it, so none is ever too old, and long ones are not lost. With
+    2 prompts a step and a staleness of 1, step 1 starts groups 0 to 3 and takes 0 and 1. Step 2 starts 4 and 5, and
+    takes 2 and 3, which were sampled while step 1 trained.
+    """
+
+    def __init__(self, recipe: ResolvedRecipe, episodes: Episodes, prompts: Prompts, position: int) -> None:
+        self._train = recipe.train
+        self._algorithm = recipe.algorithm
+        self._episodes = episodes
+        self._prompts = prompts
+        self._queue: deque[_StartedGroup] = deque()
+        self._recent_seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS * recipe.train.prompts_per_step)
+        self._next_to_start = position
         self.position = position  # all before it has been trained on or dropped, so a resumed run starts here
 
-    async def take(self, step: int) -> tuple[list[Sample], dict[str, float]]:
+    async def take(self, step: int) -> StepSamples:
         """The engines must hold the weights from before this step."""
-        train, algorithm, wanted = self._recipe.train, self._recipe.algorithm, self._recipe.train.prompts_per_step
-        ahead = wanted * min(train.max_staleness, train.steps - step)
-        chosen: list[list[Sample]] = []
-        uniform: list[list[Sample]] = []
-        counts = Counter({"dropped_prompts": 0, "abandoned_groups": 0})
-        for _ in range(algorithm.max_sampling_rounds):
-            if not (missing := wanted - len(chosen)):
+        wanted = self._train.prompts_per_step
+        steps_ahead = min(self._train.max_staleness, self._train.steps - step)
+        groups_ahead = wanted * steps_ahead
+
+        # Each round after the first replaces the groups that the one before filtered or abandoned.
+        collected = _Collected()
+        for _ in range(self._algorithm.max_sampling_rounds):
+            missing = wanted - len(collected.chosen)
+            if missing == 0:
                 break
-            while len(self._queue) < missing + ahead:
-                self._start(self._prompts.draw(self._next))
+            self._fill_queue(missing + groups_ahead)
             for _ in range(missing):
-                group = self._queue.popleft()
-                counts["dropped_prompts"] += group.prompt.position - self.position
-                self.position = group.prompt.position + 1
-                if (samples := await self._result(group)) is None:
-                    counts["abandoned_groups"] += 1
-                else:
-                    is_uniform = len({sample.reward for sample in samples} - {None}) < 2
-                    (uniform if is_uniform and algorithm.dynamic_sampling else chosen).append(samples)
-        chosen += [uniform.pop() for _ in range(min(wanted - len(chosen), len(uniform)))]
-        while len(self._queue) < ahead:
-            self._start(self._prompts.draw(self._next))
-        metrics = {name: float(count) for name, count in counts.items()} | {
-            "epoch": self.position / len(self._prompts.dataset)
-        }
-        if algorithm.dynamic_sampling:
-            drawn = [sample.reward for group in chosen + uniform for sample in group if sample.reward is not None]
-            metrics |= {"filtered_groups": len(uniform), "unfiltered_reward": statistics.fmean(drawn or [0])}
-        return [
-            sample for group in sorted(chosen, key=lambda group: group[0].prompt.position) for sample in group
-        ], metrics
+                await self._collect_next(collected)
+        while len(collected.chosen) < wanted and collected.filtered:  # out of rounds: these will have to do
+            collected.chosen.append(collected.filtered.pop())
+        self._fill_queue(groups_ahead)
 
-    def _start(self, prompt: Prompt) -> None:
-        group = _Group(prompt, asyncio.create_task(self._play(prompt)), time.monotonic())
-        self._queue.append(group)
-        self._next = prompt.position + 1
+        groups = sorted(collected.chosen, key=lambda group: group[0].prompt.position)
+        samples = [sample for group in groups for sample in group]
+        return StepSamples(samples, self._metrics(collected))
 
-    async def _play(self, prompt: Prompt) -> list[Sample]:
-        started, samples = time.monotonic(), await self._episodes.roll_out_group(prompt)
-        self._seconds.append(time.monotonic() - started)
-        return samples
+    def _fill_queue(self, groups: int) -> None:
+        while len(self._queue) < groups:
+            prompt = self._prompts.draw(self._next_to_start)
+            self._next_to_start = prompt.position + 1
+            task = asyncio.create_task(self._roll_out(prompt))
+            self._queue.append(_StartedGroup(prompt, task, time.monotonic()))
 
-    async def _result(self, group: _Group) -> list[Sample] | None:
-        while self._recipe.train.max_staleness and not (await asyncio.wait([group.task], timeout=0.5))[0]:
-            since = max(group.started, self._episodes.generator.running_since)
-            if self._seconds and time.monotonic() - since > PATIENCE * max(self._seconds):
-                group.task.cancel()
+    async def _roll_out(self, prompt: Prompt) -> Group:
+        started_at = time.monotonic()
+        group = await self._episodes.roll_out_group(prompt)
+        self._recent_seconds.append(time.monotonic() - started_at)
+        return group
+
+    async def _collect_next(self, collected: _Collected) -> None:
+        started = self._queue.popleft()
+        collected.dropped_prompts += started.prompt.position - self.position
+        self.position = started.prompt.position + 1
+        group = await self._wait_for(started)
+        if group is None:
+            collected.abandoned_groups += 1
+        elif self._algorithm.dynamic_sampling and _has_equal_rewards(group):
+            collected.filtered.append(group)
+        else:
+            collected.chosen.append(group)
+
+    async def _wait_for(self, started: _StartedGroup) -> Group | None:
+        """None if it is given up, which also takes its requests out of the engine."""
+        if self._train.max_staleness == 0:
+            return await started.task
+        while True:
+            ended, _ = await asyncio.wait([started.task], timeout=POLL_SECONDS)
+            if ended:
+                return started.task.result()
+            if self._is_overdue(started):
+                started.task.cancel()
                 return None
-        return await group.task
+
+    def _is_overdue(self, started: _StartedGroup) -> bool:
+        if not self._recent_seconds:
+            return False
+        # The time for which the engines were paused or dead is not held against it.
+        since = max(started.started_at, self._episodes.engines.running_since)
+        return time.monotonic() - since > PATIENCE * max(self._recent_seconds)
+
+    def _metrics(self, collected: _Collected) -> dict[str, float]:
+        metrics = {
+            "dropped_prompts": float(collected.dropped_prompts),
+            "abandoned_groups": float(collected.abandoned_groups),
+            "epoch": self.position / len(self._prompts.dataset),
+        }
+        if self._algorithm.dynamic_sampling:
+            rewards = [reward for group in collected.chosen + collected.filtered for reward in _rewards(group)]
+            metrics["filtered_groups"] = len(collected.filtered)
+            metrics["unfiltered_reward"] = statistics.fmean(rewards) if rewards else 0.0
+        return metrics
+
+
+def _rewards(group: Group) -> list[float]:
+    return [sample.reward for sample in group if sample.reward is not None]
+
+
+def _has_equal_rewards(group: Group) -> bool:
+    """Then every advantage is zero, and the group teaches nothing."""
+    return len(set(_rewards(group))) < 2

@@ -61,3 +61,21 @@ class Terminal(logging.Handler):
             parts += [] if self._console.is_terminal else [left]
         if len(parts) > 1:
             self._console.print("  ".join(parts))
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send the package's messages to this handler meanwhile, and not to the program's own. It is closed afterwards."""
+    logger = logging.getLogger("nemo_rl_mg")
+    level = logger.level
+    propagates = logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+        logger.setLevel(level)
+        logger.propagate = propagates

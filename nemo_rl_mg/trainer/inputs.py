@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_rl_mg import plugins
-from nemo_rl_mg.compat import bridge, gpu_packages, vllm_kernels
+from nemo_rl_mg.compat import bridge, gpu_packages
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.config.algorithm import BUILT_IN
 from nemo_rl_mg.config.roles import error_context
@@ -15,9 +15,10 @@ from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
-from nemo_rl_mg.rollout.episodes import load_environment
+from nemo_rl_mg.rollout.environment import load_environment
 from nemo_rl_mg.tracking.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -36,59 +37,87 @@ class Inputs:
 
 
 def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
+    """The cheapest checks come first, and those that download or compile last. `here` is as in `resolve`."""
     check_trackers(recipe)
     roles = resolve_roles(recipe, here)
-    if recipe.algorithm.critic_warmup_steps >= recipe.train.steps:
-        log.warning("algorithm.critic_warmup_steps takes all of train.steps, so the policy will not change.")
-    for key, names in BUILT_IN.items():
-        if (name := getattr(recipe.algorithm, key)) not in names:
-            plugins.load(name, f"algorithm.{key}")
-    longest, tools = longest_prompt(recipe), getattr(load_environment(recipe), "tools", None)
-    datasets = [Dataset(recipe, split) for split in ("train", "validation") if getattr(recipe.data, split)]
+    _check_algorithm(recipe)
+    longest_prompt(recipe)
+    load_environment(recipe)
+    train_rows = Dataset(recipe, "train")
+    validation_rows = Dataset(recipe, "validation") if recipe.data.validation else None
+
     chat = Chat(hub.fetch(recipe.model.name), recipe.data)
-    train, *held_out = (Prompts(dataset, chat, recipe, longest, tools) for dataset in datasets)
+    train = _prompts(train_rows, chat, recipe)
     train.draw(0)
     for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
         pass
-    validation = list(itertools.islice(itertools.chain(*held_out), recipe.validation.max_prompts))
-    if held_out and not validation:
-        raise InputError(f"data.validation: no prompt fits in data.max_prompt_tokens, {longest}.")
-    is_cut = len(validation) == recipe.validation.max_prompts
-    if held_out and (
-        dropped := (validation[-1].position + 1 if is_cut else len(held_out[0].dataset)) - len(validation)
-    ):
-        log.warning("data.validation: %d prompts of more than %d tokens are dropped.", dropped, longest)
+    validation = [] if validation_rows is None else validation_prompts(validation_rows, chat, recipe)
 
+    prepare_models(roles, chat)
+    if recipe.generates:
+        build_kernels(recipe)
+    return Inputs(roles, chat, train, validation, _identity(roles, train_rows))
+
+
+def validation_prompts(rows: Dataset, chat: Chat, recipe: ResolvedRecipe) -> list[Prompt]:
+    longest = longest_prompt(recipe)
+    most = recipe.validation.max_prompts
+    prompts = list(itertools.islice(_prompts(rows, chat, recipe), most))
+    if not prompts:
+        raise InputError(f"data.validation: no prompt fits in data.max_prompt_tokens, {longest}.")
+    rows_read = prompts[-1].position + 1 if len(prompts) == most else len(rows)
+    if rows_read > len(prompts):
+        log.warning(
+            "data.validation: %d prompts of more than %d tokens are dropped.", rows_read - len(prompts), longest
+        )
+    return prompts
+
+
+def prepare_models(roles: dict[Role, ResolvedRecipe], chat: Chat) -> None:
+    """Fetch here, once, what every rank would otherwise fetch for itself."""
     bridge.fetch()
-    if recipe.cluster.device == "cuda":
+    if roles["policy"].cluster.device == "cuda":
         gpu_packages.fetch_fla()
-    if (
-        recipe.generates
-        and recipe.generation.backend == "vllm"
-        and recipe.cluster.device == "cpu"
-        and not vllm_kernels.library_path().exists()
-    ):
-        log.info("Compiling vLLM's CPU kernels, which takes about 5 minutes, once.")
-        vllm_kernels.build()
+    for role, recipe in roles.items():
+        if role == "policy":
+            continue
+        with error_context(role):
+            own_chat = Chat(hub.fetch(recipe.model.name), Data(chat_template=False))
+            if not chat.is_understood_by(own_chat):
+                raise InputError("model.name: its tokenizer gives other ids than the policy's.")
+
+
+def _prompts(rows: Dataset, chat: Chat, recipe: ResolvedRecipe) -> Prompts:
+    tools = getattr(load_environment(recipe), "tools", None)
+    return Prompts(rows, chat, recipe, longest_prompt(recipe), tools)
+
+
+def _check_algorithm(recipe: ResolvedRecipe) -> None:
+    if recipe.algorithm.critic_warmup_steps >= recipe.train.steps:
+        log.warning("algorithm.critic_warmup_steps takes all of train.steps, so the policy will not change.")
+    for key, built_in_names in BUILT_IN.items():
+        name = getattr(recipe.algorithm, key)
+        if name not in built_in_names:
+            plugins.load(name, f"algorithm.{key}")
+
+
+def _identity(roles: dict[Role, ResolvedRecipe], train_rows: Dataset) -> dict[str, Any]:
+    """By the recipe's keys. Checkpoints store it, so its keys and their wording are part of their format."""
+    recipe = roles["policy"]
     identity = {
-        "data.train": f"{len(train.dataset)} rows with the fingerprint {train.dataset.fingerprint()}",
+        "data.train": f"{len(train_rows)} rows with the fingerprint {train_rows.fingerprint()}",
         "algorithm.name": recipe.algorithm.name,
         "train.updates_per_step": recipe.train.updates_per_step,
         "train.seed": recipe.train.seed,
     }
-    for role, own in roles.items():
+    for role, own_recipe in roles.items():
+        section = "model" if role == "policy" else f"{role}.model"
+        model = own_recipe.model
+        adapters = None
+        if model.lora:
+            adapters = f"rank {model.lora.rank}, scale {model.lora.scale:g}, on {', '.join(sorted(model.lora.targets))}"
         with error_context(role):
-            identity |= _checked_model(own, chat, "model" if role == "policy" else f"{role}.model")
-    return Inputs(roles, chat, train, validation, identity)
-
-
-def _checked_model(recipe: ResolvedRecipe, chat: Chat, section: str) -> dict[str, Any]:
-    """Its part of the identity."""
-    name, lora = recipe.model.name, recipe.model.lora
-    if section != "model" and not chat.is_understood_by(Chat(hub.fetch(name), Data(chat_template=False))):
-        raise InputError("model.name: its tokenizer gives other ids than the policy's.")
-    return {
-        f"{section}.name": hub.identity(name),
-        f"{section}.freeze_router": recipe.model.freeze_router,
-        f"{section}.lora": lora and f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(sorted(lora.targets))}",
-    }
+            identity[f"{section}.name"] = hub.identity(model.name)
+        identity[f"{section}.freeze_router"] = model.freeze_router
+        identity[f"{section}.lora"] = adapters
+    return identity

@@ -1,31 +1,103 @@
-"""The loop."""
+"""The loop. docs/architecture.md has a picture of a step."""
 
 from functools import partial
 
 from nemo_rl_mg.algorithms.advantages import with_advantages
 from nemo_rl_mg.algorithms.loss import policy_loss, value_loss
 from nemo_rl_mg.algorithms.updates import minibatches
-from nemo_rl_mg.trainer.run import Run
+from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.rollout.demonstrations import Demonstrations
+from nemo_rl_mg.rollout.samples import to_batch
+from nemo_rl_mg.trainer import summaries
+from nemo_rl_mg.trainer.assembly import Run
+from nemo_rl_mg.trainer.summaries import Metrics
+from nemo_rl_mg.trainer.validation import is_validated, validate
 
 
 def run_steps(run: Run) -> None:
-    recipe, algorithm, policy, critic = run.recipe, run.recipe.algorithm, run.models.policy, run.models.critic
-    loss, critic_loss = partial(policy_loss, algorithm), partial(value_loss, algorithm)
-    wanted = {"unfiltered": algorithm.kl_in_loss > 0, "entropy": algorithm.entropy_coef > 0}
+    """Those that are left, and then the export."""
+    steps_done = run.saver.steps_done
+    with run.recorder.progress(steps_done):
+        if steps_done == 0 and run.inputs.validation:
+            run.recorder.record(0, validate(run, 0))
+        for step in range(steps_done + 1, run.recipe.train.steps + 1):
+            run.stopping.check_before_step(validates=is_validated(run, step))
+            with run.recorder.profiling(step):
+                run_step(run, step)
+    with run.recorder.stage("Exporting the model"):
+        run.saver.export()
 
-    for step in run.steps():
-        with run.timing("generation"):
-            batch = run.draw(step)  # sends the new weights, samples, and scores; or reads demonstrations
-        with run.timing("logprobs"):
-            batch = run.models.annotate(batch)  # with the old policy, the reference, the critic and the teacher
-        batch = with_advantages(batch, recipe)
-        with run.timing("training"):
-            learn = policy.update if step > algorithm.critic_warmup_steps else policy.evaluate
-            updates = [learn(part, loss, **wanted) for part in minibatches(batch, recipe)]
-        critic_updates = []
-        if critic:
-            with run.timing("critic"), critic.on_device():
-                critic_updates = [
-                    critic.update(part, critic_loss) for part in minibatches(batch, recipe, keep_idle=True)
-                ]
-        run.finish_step(step, batch, updates, critic_updates)
+
+def run_step(run: Run, step: int) -> None:
+    recipe = run.recipe
+    timer = run.timer
+    version = step - 1  # of the policy: the steps that it has been through
+    timer.restart()
+
+    if isinstance(run.source, Demonstrations):
+        with timer.phase("generation"):
+            drawn = run.source.take()
+    else:
+        weight_sync = run.source.weight_sync
+        with timer.phase("weight_sync"):
+            weight_sync.send_weights(version)
+        # Each group gets its rewards as soon as it ends. With a staleness, later steps' groups are left running.
+        with timer.phase("generation"):
+            drawn = weight_sync.generate(run.source.scheduler.take(step), interrupt=run.stopping.check)
+        drawn.metrics["generator_restarts"] = weight_sync.engines.restarts
+    rewarded = summaries.usable(drawn.samples, recipe)
+    batch = to_batch(rewarded, version)
+
+    with timer.phase("logprobs"):
+        batch = run.models.score(batch)
+
+    batch = with_advantages(batch, recipe)
+
+    # From here to the save, no signal stops the run: a checkpoint's weights must be those of its step.
+    updates = update_policy(run, step, batch)
+    critic_updates = update_critic(run, batch)
+
+    metrics = summaries.update_metrics(batch, updates, critic_updates)
+    metrics |= drawn.metrics | summaries.sample_metrics(drawn.samples, rewarded)
+    run.recorder.record_samples(step, drawn.samples, batch)
+    check_agreement(run, step, metrics)  # after the samples are written, since they are the evidence
+
+    validation = validate(run, step) if is_validated(run, step) else {}
+
+    seconds = timer.totals()
+    run.recorder.record_step(step, batch, metrics, validation, seconds)
+    run.stopping.note("step", seconds["total_step_time"])
+
+    run.saver.save_if_due(step, run.source.position, validation)
+
+
+def update_policy(run: Run, step: int, batch: Batch) -> list[Metrics]:
+    """An optimizer step for each mini-batch. While the critic warms up, only their metrics."""
+    algorithm = run.recipe.algorithm
+    policy = run.models.policy
+    update = policy.update if step > algorithm.critic_warmup_steps else policy.evaluate
+    loss = partial(policy_loss, algorithm)
+    with run.timer.phase("training"):
+        return [
+            update(minibatch, loss, unfiltered=algorithm.kl_in_loss > 0, entropy=algorithm.entropy_coef > 0)
+            for minibatch in minibatches(batch, run.recipe)
+        ]
+
+
+def update_critic(run: Run, batch: Batch) -> list[Metrics]:
+    critic = run.models.critic
+    if critic is None:
+        return []
+    loss = partial(value_loss, run.recipe.algorithm)
+    with run.timer.phase("critic"), critic.on_device():
+        return [critic.update(minibatch, loss) for minibatch in minibatches(batch, run.recipe, keep_idle=True)]
+
+
+def check_agreement(run: Run, step: int, metrics: Metrics) -> None:
+    share = metrics.get("outlier_share", 0)
+    if share > run.recipe.algorithm.max_outlier_share:
+        raise RunError(
+            f"At step {step}, the trainer and the generator disagree on {share:.0%} of the sequences, "
+            "which is above algorithm.max_outlier_share."
+        )

@@ -1,10 +1,16 @@
 """A run's models, and what each adds to a batch before the update."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from nemo_rl_mg.algorithms.updates import needs_old_pass
 from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.config import ResolvedRecipe, Role
+from nemo_rl_mg.config.roles import error_context
+from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.policy.handle import Policy
+from nemo_rl_mg.tracking.terminal import Terminal
 
 
 @dataclass(frozen=True)
@@ -15,25 +21,43 @@ class Models:
 
     @property
     def trained(self) -> dict[str, Policy]:
-        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
-
-    def annotate(self, batch: Batch) -> Batch:
-        algorithm, logprobs, fields = self.policy.recipe.algorithm, self.policy.logprobs, {}
-        if needs_old_pass(self.policy.recipe):
-            fields["old_logprobs"] = logprobs(batch)
-        if algorithm.kl_in_reward:
-            fields["old_unfiltered"] = logprobs(batch, unfiltered=True)
-        if algorithm.kl_coef:
-            fields["reference_logprobs"] = logprobs(batch, reference=True)
         if self.critic:
-            fields["values"] = self.critic.scores(batch).values
-        return self.with_teachers_choices(batch.with_token_fields(**fields))
+            return {"policy": self.policy, "critic": self.critic}
+        return {"policy": self.policy}
 
-    def with_teachers_choices(self, batch: Batch) -> Batch:
+    def score(self, batch: Batch) -> Batch:
+        """Add what the loss needs from before the update. Each field costs a forward pass, and plain GRPO needs none."""
+        recipe = self.policy.recipe
+        fields = {}
+        if needs_old_pass(recipe):
+            fields["old_logprobs"] = self.policy.logprobs(batch)
+        if recipe.algorithm.kl_in_reward:
+            fields["old_unfiltered"] = self.policy.logprobs(batch, unfiltered=True)
+        if recipe.algorithm.kl_coef:
+            fields["reference_logprobs"] = self.policy.logprobs(batch, reference=True)
+        if self.critic:
+            fields["values"] = self.critic.values(batch)
+        return self.with_teachers_logprobs(batch.with_token_fields(**fields))
+
+    def with_teachers_logprobs(self, batch: Batch) -> Batch:
+        """Of the tokens that it finds likeliest."""
         if not self.teacher:
             return batch
-        size = min(self.policy.shape.vocab_size, self.teacher.shape.vocab_size)  # any more rows are padding
-        count = min(self.policy.recipe.algorithm.distill_top_k, size)
-        scores = self.teacher.scores(batch, top_logprobs=count, vocab_size=size, kept_ids=None)
+        vocab_size = min(self.policy.shape.vocab_size, self.teacher.shape.vocab_size)  # any more rows are padding
+        count = min(self.policy.recipe.algorithm.distill_top_k, vocab_size)
+        scores = self.teacher.scores(batch, top_logprobs=count, vocab_size=vocab_size, kept_ids=None)
         assert scores.top_ids is not None and scores.top_logprobs is not None
         return batch.with_token_fields(top_ids=scores.top_ids.int(), teacher_logprobs=scores.top_logprobs)
+
+
+@contextmanager
+def start_models(cluster: Cluster, recipes: dict[Role, ResolvedRecipe], terminal: Terminal) -> Iterator[Models]:
+    with ExitStack() as exits:
+        started: dict[Role, Policy] = {}
+        for role, recipe in recipes.items():
+            setting = f"{recipe.trainer_ranks} × {recipe.cluster.device}, {recipe.model.dtype}"
+            if recipe.cluster.device == "cuda":
+                setting += f", {recipe.model.layer_spec} layers"
+            with terminal.stage(f"Starting the {role} ({setting})"), error_context(role):
+                started[role] = exits.enter_context(Policy(recipe, cluster=cluster, role=role))
+        yield Models(started["policy"], started.get("critic"), started.get("teacher"))

@@ -23,6 +23,7 @@ from nemo_rl_mg.rewards.calling import RewardInput
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.trainer.directory import read_metrics
 from nemo_rl_mg.trainer.inputs import read_inputs
+from nemo_rl_mg.trainer.summaries import without_traceback
 
 # For each dtype, the most by which log-probs may differ: on average, and at any one token.
 MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.04}
@@ -31,9 +32,12 @@ WORST_GAP = {"float32": 1e-3, "bfloat16": 1.0}
 
 class Rehearsal:
     def __init__(self, recipe: Recipe, device: str = "cpu") -> None:
-        self._recipe, self._machine = recipe, Machine(device)
+        self._recipe = recipe
+        self._machine = Machine(device)
         self._folder = Path(tempfile.mkdtemp(prefix="rehearsal-"))
-        self._run, self._rows, self._notes = self._folder / "run", dict[str, str](), list[str]()
+        self._run = self._folder / "run"
+        self._rows: dict[str, str] = {}  # of the printed table, by check
+        self._notes: list[str] = []
 
     def perform(self) -> Exception | None:
         """Returns the failure. Its files are kept if workers have written logs."""
@@ -46,14 +50,16 @@ class Rehearsal:
             "resume, sync, train": self._second_step,
             "log-probs": self._logprobs,
         }
-        self._rows, failure = {name: f"-     {name}" for name in checks}, None
+        self._rows = {name: f"-     {name}" for name in checks}
+        failure = None
         try:
             with self._machine.set_up():
                 for name, check in checks.items():
                     try:
                         self._rows[name] = f"pass  {name:21}{check()}"
                     except (InputError, RunError) as error:
-                        self._rows[name], failure = f"FAIL  {name:21}{str(error).splitlines()[0]}", error
+                        self._rows[name] = f"FAIL  {name:21}{str(error).splitlines()[0]}"
+                        failure = error
                         break
         finally:
             if not (failure and (self._run / "logs").exists()):
@@ -69,14 +75,16 @@ class Rehearsal:
         return describe(self._recipe)
 
     def _memory(self) -> str:
-        if not (plan := make_plan(self._resolved)).fits:
+        plan = make_plan(self._resolved)
+        if not plan.fits:
             raise InputError(f"{plan.verdict()} `plan` says what would.")
         return plan.verdict()
 
     def _data(self) -> str:
         for seed, role in enumerate(self._recipe.roles):
             name = recipe_of(role, self._recipe).model.name
-            if not family_of(config := hub.read_config(name)).is_tested:
+            config = hub.read_config(name)
+            if not family_of(config).is_tested:
                 only = "A rehearsal shrinks only" if self._machine.has_gpus else "A CPU runs only"
                 raise InputError(f"{name} can't be rehearsed. {only} {', '.join(tested_families())}.")
             write_random_model(self._folder / role, small_config(config, self._machine), hub.side_files(name), seed)
@@ -94,22 +102,23 @@ class Rehearsal:
         """On the row's own answer, which a random model would never give."""
         if not self._recipe.rewards:
             return "The environment gives it." if self._recipe.has_rewards else "There is none."
-        example, text = self._prompt.example, f"\\boxed{{{self._prompt.example.answer}}}"
+        example = self._prompt.example
+        text = f"\\boxed{{{example.answer}}}"
         reply = text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
-        case = RewardInput(
+        sample = RewardInput(
             example.row, example.prompt, example.answer, example.source, text, reply, self._prompt.ids[:1]
         )
         with RewardPool(self._small.rewards, resolve(self._small).scoring, self._folder / "rewards.log") as pool:
-            (outcome,) = asyncio.run(pool.score([case]))
+            (outcome,) = asyncio.run(pool.score([sample]))
         if outcome.failure:
-            lines = outcome.failure.strip().splitlines()
-            raise InputError(f"{lines[0].partition('Traceback')[0].strip()} {lines[-1] * (len(lines) > 1)}")
+            raise InputError(without_traceback(outcome.failure))
         return f"{text:.50} gets {outcome.score}."
 
     def _first_step(self) -> str:
         trainer.train(self._small, ["train.steps=1"])
         shutil.copytree(self._run / "hf", self._folder / "first")
-        resolved, summary = resolve(self._small), describe(self._small)
+        resolved = resolve(self._small)
+        summary = describe(self._small)
         if self._machine.has_gpus:
             summary += f", {resolved.model.layer_spec} layers in {resolved.model.dtype}"
         if self._recipe.generates:
@@ -133,12 +142,15 @@ class Rehearsal:
 
     def _logprobs(self) -> str:
         """The second step's samples must come from the first step's export, and not from the initial weights."""
-        initial, dtype = self._folder / "policy", self._small.model.dtype
-        fresh, stale = (oracle.compare(self._small, 2, [initial, model]) for model in (self._folder / "first", initial))
+        initial = self._folder / "policy"
+        dtype = self._small.model.dtype
+        fresh = oracle.compare(self._small, 2, [initial, self._folder / "first"])
+        stale = oracle.compare(self._small, 2, [initial, initial])
         tokens = len(fresh.gaps) + fresh.left_out
         if not len(fresh.gaps):
             raise RunError(f"All {tokens} tokens are at the edge of their top-k or top-p set, so none can be compared.")
-        mean, worst = fresh.gaps.mean().item(), fresh.gaps.max().item()
+        mean = fresh.gaps.mean().item()
+        worst = fresh.gaps.max().item()
         if not (mean < MEAN_GAP[dtype] and worst < WORST_GAP[dtype]):
             raise RunError(
                 f"They are up to {worst:.1e} from those that transformers gets from the export, {mean:.1e} on average."

@@ -9,13 +9,11 @@ from torch import Tensor, nn
 from nemo_rl_mg.commands.rehearse import oracle
 from nemo_rl_mg.config import Recipe, ResolvedRecipe
 from nemo_rl_mg.distributed.cluster import Cluster
-from nemo_rl_mg.inference.generator import Generator
 from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.trainer.checkpoints import Checkpoints
-from nemo_rl_mg.trainer.engines import Engines
-from nemo_rl_mg.trainer.stopwatch import Stopwatch
+from nemo_rl_mg.weight_sync.manager import engines_beside
 
 Streams = dict[int, Tensor]  # [tokens, H] after the embedding, which is 0, and after each layer
 
@@ -53,9 +51,9 @@ NOWHERE = (
 
 def explain(small: Recipe, step: int) -> str:
     """With the weights after this step, which is the run's last, on its longest sample."""
-    recipe, run = resolve(small), Path(small.output.dir)
-    rows = map(json.loads, (run / f"rollouts/step_{step:06}.jsonl").read_text().splitlines())
-    tokens = torch.tensor(max((row["prompt_ids"] + row["response_ids"][:-1] for row in rows), key=len))
+    recipe = resolve(small)
+    run = Path(small.output.dir)
+    tokens = _longest_sample(run / f"rollouts/step_{step:06}.jsonl")
     trainer, generator = _streams(recipe, Checkpoints(run).folder(step) / "policy", tokens)
     model = oracle.load(run / "hf")
     layers = hugging_face_layers(model)
@@ -63,15 +61,25 @@ def explain(small: Recipe, step: int) -> str:
         model.base_model(tokens[None], use_cache=False)
 
     for number, layer in layers.items():
-        if not (apart := _distance(trainer[number], generator[number])) < TOLERANCE[recipe.model.dtype]:
-            is_trainer_off = _distance(trainer[number], judge[number]) > _distance(generator[number], judge[number])
-            side, kinds = "trainer" if is_trainer_off else "generator", _kinds(layer)
-            place = f"layer {number} of {len(layers) - 1} ({' and '.join(kinds)})" if number else kinds[0]
-            return (
-                f"They first part at {place}, by {apart:.1%}. The {side} is further from transformers, "
-                f"so the likely cause is {_cause(recipe, side, kinds)}."
-            )
+        apart = _distance(trainer[number], generator[number])
+        if apart < TOLERANCE[recipe.model.dtype]:
+            continue
+        is_trainer_off = _distance(trainer[number], judge[number]) > _distance(generator[number], judge[number])
+        side = "trainer" if is_trainer_off else "generator"
+        kinds = _kinds(layer)
+        place = f"layer {number} of {len(layers) - 1} ({' and '.join(kinds)})" if number else kinds[0]
+        return (
+            f"They first part at {place}, by {apart:.1%}. The {side} is further from transformers, "
+            f"so the likely cause is {_cause(recipe, side, kinds)}."
+        )
     return NOWHERE
+
+
+def _longest_sample(rollouts: Path) -> Tensor:
+    """Without its last token, which no model computed."""
+    rows = [json.loads(line) for line in rollouts.read_text().splitlines()]
+    sequences = [row["prompt_ids"] + row["response_ids"][:-1] for row in rows]
+    return torch.tensor(max(sequences, key=len))
 
 
 def _streams(recipe: ResolvedRecipe, checkpoint: Path, tokens: Tensor) -> tuple[Streams, Streams]:
@@ -80,15 +88,15 @@ def _streams(recipe: ResolvedRecipe, checkpoint: Path, tokens: Tensor) -> tuple[
         recipe = recipe.replace(
             generation=recipe.generation.replace(vllm=recipe.generation.vllm | {"enforce_eager": True})
         )
-    with Cluster(recipe) as cluster, Generator(cluster, stop_ids=set()) as generator:
-        generator.wait_until_started()
-        if not recipe.generation.dedicated_devices:
-            generator.sleep()
-        with Policy(recipe, cluster=cluster) as policy:
-            policy.load(checkpoint)
-            trainer = policy.layer_outputs(tokens)
-            with Engines(policy, generator, Stopwatch()).generating(version=0):
-                return trainer, generator.replicas[0].workers.call("layer_outputs", tokens.numpy())[0]
+    prompt = tokens.numpy()
+    with Cluster(recipe) as cluster, Policy(recipe, cluster=cluster) as policy:
+        policy.load(checkpoint)
+        trainer = policy.layer_outputs(tokens)
+        with engines_beside(policy, stop_ids=set()) as weight_sync:
+            weight_sync.send_weights(version=0)
+            weight_sync.engines.pause()  # its own loop must not step the engine meanwhile
+            first_replica = weight_sync.engines.replicas[0]
+            return trainer, first_replica.workers.call(lambda worker: worker.layer_outputs(prompt))[0]
 
 
 def _distance(one: Tensor, other: Tensor) -> float:
@@ -103,8 +111,10 @@ def _kinds(layer: nn.Module) -> list[str]:
 
 
 def _cause(recipe: Recipe, side: str, kinds: list[str]) -> str:
+    """The recipe's own options for that side come first."""
+    if side == "trainer":
+        options = [f"model.megatron.{name}" for name in recipe.model.megatron]
+    else:
+        options = [f"generation.vllm.{name}" for name in recipe.generation.vllm]
     causes = [CAUSES[side, kind] for kind in kinds if (side, kind) in CAUSES] or [OTHER_CAUSES[side]]
-    block, options = ("model.megatron", recipe.model.megatron)
-    if side == "generator":
-        block, options = "generation.vllm", recipe.generation.vllm
-    return ", or else ".join([*(f"{block}.{name}" for name in options), *causes])
+    return ", or else ".join(options + causes)
