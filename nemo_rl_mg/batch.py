@@ -1,7 +1,7 @@
 """The one batch type, from the generator to the loss."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -16,7 +16,20 @@ Ids = Sequence[int] | Tensor
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """S ragged sequences of N tokens in all, R of which are response tokens: sampled by the policy, and trained."""
+    """S ragged sequences of N tokens in all, R of which are response tokens: sampled by the policy, and trained.
+
+    For the prompts a b and c, with the responses x and y z:
+
+        tokens              a b x c y z
+        is_response         F F T F T T
+        lengths             3     3
+        starts              0     3
+
+        a per-token field   x y z
+        sequence_of_token   0 1 1
+        response_lengths    1 2
+        response_starts     0 1
+    """
 
     tokens: Tensor  # [N]
     is_response: Tensor  # [N]; never a sequence's first token
@@ -34,12 +47,18 @@ class Batch:
             raise InputError(f"A batch got {len(prompts)} prompts, {len(responses)} responses, {len(groups)} groups.")
         if any(len(prompt) == 0 for prompt in prompts):
             raise InputError("Every prompt needs a token, from which its response's first token is predicted.")
-        parts = [
-            torch.as_tensor(ids, dtype=torch.int32) for pair in zip(prompts, responses, strict=True) for ids in pair
-        ]
-        sizes = torch.tensor([len(part) for part in parts])
-        is_response = torch.tensor([False, True]).repeat(len(prompts)).repeat_interleave(sizes)
-        return cls(torch.cat(parts), is_response, sizes.view(-1, 2).sum(1), groups)
+        parts = []
+        for prompt, response in zip(prompts, responses, strict=True):
+            parts.append(torch.as_tensor(prompt, dtype=torch.int32))
+            parts.append(torch.as_tensor(response, dtype=torch.int32))
+        part_lengths = torch.tensor([len(part) for part in parts])
+        part_is_response = torch.tensor([False, True]).repeat(len(prompts))
+        return cls(
+            tokens=torch.cat(parts),
+            is_response=part_is_response.repeat_interleave(part_lengths),
+            lengths=part_lengths.view(-1, 2).sum(1),
+            groups=groups,
+        )
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -66,8 +85,9 @@ class Batch:
     @cached_property
     def response_lengths(self) -> Tensor:
         """[S]"""
-        so_far = self.is_response.cumsum(0, dtype=torch.int32)[self.lengths.cumsum(0) - 1].long()
-        return so_far.diff(prepend=so_far.new_zeros(1))
+        last_tokens = self.lengths.cumsum(0) - 1
+        response_ends = self.is_response.cumsum(0, dtype=torch.int32)[last_tokens].long()
+        return response_ends.diff(prepend=response_ends.new_zeros(1))
 
     @cached_property
     def response_tokens(self) -> int:
@@ -80,10 +100,12 @@ class Batch:
         return torch.repeat_interleave(self.response_lengths)
 
     def with_token_fields(self, **fields: Tensor) -> Self:
-        return self._with(per_token=self.per_token | _sized(fields, self.response_tokens, "response tokens"))
+        fields = _checked_fields(fields, self.response_tokens, "response tokens")
+        return self._replace(per_token=self.per_token | fields)
 
     def with_sequence_fields(self, **fields: Tensor) -> Self:
-        return self._with(per_sequence=self.per_sequence | _sized(fields, len(self), "sequences"))
+        fields = _checked_fields(fields, len(self), "sequences")
+        return self._replace(per_sequence=self.per_sequence | fields)
 
     def spread(self, values: Tensor) -> Tensor:
         """[S] -> [R]: each sequence's value on each of its response tokens."""
@@ -105,16 +127,16 @@ class Batch:
         """The batch of these sequences, given by index or by mask."""
         if sequences.dtype == torch.bool and sequences.all():
             return self
-        tokens = _row_taker(self.starts[sequences], self.lengths[sequences])
-        responses = _row_taker(self.response_starts[sequences], self.response_lengths[sequences])
+        token_slices = _slices(self.starts[sequences], self.lengths[sequences])
+        response_slices = _slices(self.response_starts[sequences], self.response_lengths[sequences])
         return type(self)(
-            tokens(self.tokens),
-            tokens(self.is_response),
-            self.lengths[sequences],
-            self.groups[sequences],
-            {name: responses(values) for name, values in self.per_token.items()},
-            {name: values[sequences] for name, values in self.per_sequence.items()},
-            None if self.routes is None else tokens(self.routes),
+            tokens=_take(self.tokens, token_slices),
+            is_response=_take(self.is_response, token_slices),
+            lengths=self.lengths[sequences],
+            groups=self.groups[sequences],
+            per_token={name: _take(values, response_slices) for name, values in self.per_token.items()},
+            per_sequence={name: values[sequences] for name, values in self.per_sequence.items()},
+            routes=None if self.routes is None else _take(self.routes, token_slices),
         )
 
     def split_groups(self, count: int) -> list[Self]:
@@ -132,29 +154,36 @@ class Batch:
             {name: values.to(device) for name, values in self.per_token.items()},
             {name: values.to(device) for name, values in self.per_sequence.items()},
         )
-        # Working these out on a GPU would stall the device.
+        # Fill these cached properties from the host: working them out on a GPU would stall the device.
         vars(moved).update(sequence_of_token=self.sequence_of_token.to(device), response_tokens=self.response_tokens)
         return moved
 
-    def _with(self, **fields: dict[str, Tensor]) -> Self:
-        """Keeps what has been worked out about the sequences."""
+    def _replace(self, **fields: dict[str, Tensor]) -> Self:
+        """Unlike `dataclasses.replace`, it keeps the cached properties."""
         changed = copy.copy(self)
         vars(changed).update(fields)
         return changed
 
 
-def _row_taker(starts: Tensor, sizes: Tensor) -> Callable[[Tensor], Tensor]:
+def _slices(starts: Tensor, lengths: Tensor) -> list[slice]:
+    ends = starts + lengths
+    return [slice(start, end) for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+
+
+def _take(values: Tensor, slices: list[slice]) -> Tensor:
     """By slices: an index for each token would take more time and memory than the tokens do."""
-    rows = [slice(*span) for span in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)] or [slice(0)]
-    return lambda values: torch.cat([values[row] for row in rows])
+    if not slices:
+        return values[:0].clone()  # a view would be pickled with all of its storage
+    return torch.cat([values[one] for one in slices])
 
 
 def ragged_offsets(lengths: Tensor) -> Tensor:
-    """Each element's place in its row."""
-    return torch.arange(int(lengths.sum())) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+    """Each element's place in its row. The lengths 3 0 2 give 0 1 2 0 1."""
+    row_starts = lengths.cumsum(0) - lengths
+    return torch.arange(int(lengths.sum())) - row_starts.repeat_interleave(lengths)
 
 
-def _sized(fields: dict[str, Tensor], size: int, unit: str) -> dict[str, Tensor]:
+def _checked_fields(fields: dict[str, Tensor], size: int, unit: str) -> dict[str, Tensor]:
     for name, values in fields.items():
         if len(values) != size:
             raise InputError(f"The field {name} has {len(values)} values, but the batch has {size} {unit}.")

@@ -1,7 +1,7 @@
-"""What `token_logprobs` returns."""
+"""What a model gives for each token: a policy's scores, from `token_logprobs`, or a critic's values."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,10 +18,23 @@ class Scores(NamedTuple):
 
     @property
     def values(self) -> Tensor:
-        """A critic has no vocabulary, and gives these in the place of log-probs."""
+        """The first field, for code that keeps a critic's values in a `Scores`. The workers use `CriticValues`."""
         return self.logprobs
 
     def map(self, function: Callable[..., Tensor], *others: "Scores") -> "Scores":
         """Apply `function` to each field, with the same field of the others."""
-        fields = zip(self, *others, strict=True)
-        return Scores(*(None if parts[0] is None else function(*parts) for parts in fields))  # type: ignore[arg-type]
+        fields: list[Any] = []
+        for own, *of_others in zip(self, *others, strict=True):
+            fields.append(None if own is None else function(own, *of_others))
+        return Scores(*fields)
+
+
+class CriticValues(NamedTuple):
+    """A critic has no vocabulary, and gives one number for each of T tokens."""
+
+    values: Tensor  # [T], of the state from which the token was sampled
+
+    def map(self, function: Callable[..., Tensor], *others: "CriticValues") -> "CriticValues":
+        """Apply `function` to the values, with those of the others."""
+        of_others = [other.values for other in others]
+        return CriticValues(function(self.values, *of_others))

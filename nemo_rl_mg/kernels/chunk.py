@@ -1,15 +1,33 @@
-"""The forward and backward pass of one chunk of tokens."""
+"""The forward pass of one chunk of tokens, and what it keeps for `backward`.
 
+A token's *kept set* is the part of the vocabulary that sampling could have drawn. With the shifted logits
+u = (logit − max_logit) × scale, and sums over that set:
+
+    sum_exp = Σ exp(u)
+    logprob = u of the target − log(sum_exp)
+    entropy = log(sum_exp) − Σ u × exp(u) / sum_exp
+
+The set has a dense part, which the backward pass computes again, and a list of entries, which it keeps:
+
+    filter                      dense part        listed
+    recorded ids, or top-k      nothing           the set
+    top-p alone, a small set    nothing           the set
+    top-p alone, a large set    down to a `Cut`   nothing
+    none                        everything        nothing
+
+A target that the filter dropped joins the list, so that its log-prob is finite.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from nemo_rl_mg.kernels import filters, sparse
 from nemo_rl_mg.kernels.logits import Logits
-from nemo_rl_mg.kernels.passes import Cut
+from nemo_rl_mg.kernels.passes import Cut, Passes
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.kernels.sparse import Entries
 from nemo_rl_mg.scores import Scores
@@ -17,10 +35,14 @@ from nemo_rl_mg.scores import Scores
 # A top-p set is listed if it is this much smaller than the vocabulary. A larger one is found again from its cut.
 SPARSITY = 128
 
+LogitsAt = Callable[[Tensor, Tensor], Entries]  # from rows and columns
+
 
 @dataclass(frozen=True)
 class Request:
-    scale: float
+    """What is the same for every chunk of one call to `token_logprobs`."""
+
+    scale: float  # 1 / temperature
     top_k: int | None
     top_p: float
     unfiltered: bool
@@ -29,181 +51,179 @@ class Request:
     vocab_size: int
     first_id: int  # of this rank's rows of the weight
     ranks: Ranks
-    passes: ModuleType
+    passes: Passes
 
     @property
-    def normalises_all(self) -> bool:
-        """Whether a result needs the whole vocabulary's mass, even under a filter."""
+    def needs_full_softmax(self) -> bool:
+        """Whether a result needs the whole vocabulary's sum of exponentials, even under a filter."""
         return self.unfiltered or self.top_logprobs > 0
 
 
 class Chunk:
-    """The kept set is a dense part, which the backward pass computes again, and a list of entries, which it keeps.
+    """T tokens, against this rank's `width` rows of the weight. A row is a token, and a column an id on this rank."""
 
-    With no filter, the dense part is everything. Under a filter it is empty, unless the set is too large to list.
-    A `shift` is a set's largest logit, and a `mass` is its sum of exp((logit − shift) × scale).
-    """
+    # `forward` sets these. The tensors are [T], and the same on every rank, unless their comment says otherwise.
+    max_logit: Tensor  # of the whole vocabulary, if the logits were computed
+    sum_exp: Tensor  # of the whole vocabulary, if a result or top-p alone needs it
+    kept_max_logit: Tensor
+    kept_sum_exp: Tensor
+    kept_mean_shifted: Tensor  # the mean of u under the kept set's distribution, if the entropy was asked for
+    listed: Entries  # this rank's
+    targets: Entries  # one for each token, which means nothing unless...
+    owns_target: Tensor  # ...the target is on this rank
+    top_ids: Tensor  # [T, k], if they were asked for
 
-    def __init__(self, request: Request, vocabulary: int) -> None:
-        self.request, self.vocabulary = request, vocabulary
+    def __init__(self, request: Request, width: int) -> None:
+        self.request = request
+        self.width = width
         self.is_dense = False
-        self.cut: Cut | None = None
+        self.cut: Cut | None = None  # of the dense part
 
     def forward(
         self,
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        recorded: Tensor | None,
-        given: Tensor | None,
+        kept_ids: Tensor | None,
+        top_ids: Tensor | None,
         buffer: Tensor,
     ) -> Scores:
-        request, ranks, tokens = self.request, self.request.ranks, len(hidden)
-        take = partial(sparse.products, hidden, weight)
-        sums = hidden.new_zeros(2, tokens, dtype=torch.float32)
-        if recorded is None or request.normalises_all:
-            logits = Logits(hidden, weight, buffer)
-            take = logits.at  # type: ignore[assignment]
-            self.shift = ranks.max(logits.block_maxima.amax(1).float())
-            if request.top_k is None or request.normalises_all:
-                whole = request.passes.moments(logits.values, self.shift, request.scale, None, request.entropy)
-                self.mass = ranks.sum(whole[0].clone())
-        # An entry for every target, of which only this rank's count: picking those out would stall a GPU.
-        rows = torch.arange(tokens if self.vocabulary else 0, device=targets.device)
-        columns = targets[rows] - request.first_id
-        self.target = take(rows, columns.clamp(0, self.vocabulary - 1))
-        self.owns = self.target.columns == columns
-
-        if recorded is not None:
-            listed = take(*self._own(recorded)[:2])
-        elif request.top_k is not None:
-            listed = filters.top_k_set(logits, self.shift, request.scale, request.top_k, request.top_p, ranks)
-        elif request.top_p < 1:
-            listed, sums = self._nucleus(logits, sums)
-        else:
-            self.is_dense, listed, sums = True, Entries(*(field[:0] for field in self.target)), whole
-        joining = self._joining(listed, targets)
-        self.listed = Entries.join(listed, joining)
-
-        self.kept_shift = self.shift if recorded is None else ranks.max(self.listed.row_maxima(tokens))
-        levels = self._levels(self.listed)
-        totals = [
-            sums[0] + self.listed.row_sums(levels.exp(), tokens),
-            sums[1] + self.listed.row_sums(levels.exp() * levels, tokens),
-            self.target.row_sums(self.target.values * self.owns, tokens),
-            joining.row_sums(torch.ones_like(joining.values), tokens),
-        ]
-        self.kept_mass, weighted, target, outside = ranks.sum(torch.stack(totals))
-        self.mean_level = weighted / self.kept_mass
-        top_logits, top_ids = self._top(logits, given) if request.top_logprobs else (None, None)
-        return Scores(
-            ((target - self.kept_shift) * request.scale - self.kept_mass.log()).float(),
-            outside > 0,
-            self._unfiltered(target[:, None])[:, 0] if request.unfiltered else None,
-            (self.kept_mass.log() - self.mean_level).float() if request.entropy else None,
-            None if top_logits is None else self._unfiltered(top_logits),
-            top_ids,
-        )
-
-    def backward(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        of: Scores,
-        to_hidden: Tensor | None,
-        to_weight: Tensor | None,
-        buffer: Tensor,
-    ) -> None:
-        """Add to the gradients, given those `of` the scores."""
-        scale = self.request.scale
-        # With u a token's level, the gradient of its logit is exp(u) × (base + slope × u) if it is kept...
-        base = -scale * of.logprobs / self.kept_mass
-        slope = None if of.entropy is None else -scale * of.entropy / self.kept_mass
-        levels, rows = self._levels(self.listed), self.listed.rows
-        if slope is not None:
-            base = base - slope * self.mean_level
-        values = levels.exp() * (base[rows] if slope is None else base[rows] + slope[rows] * levels)
-        # ...plus that of each score which names it, less its share of the whole vocabulary's normaliser.
-        of_whole = torch.zeros_like(of.logprobs) if of.unfiltered is None else of.unfiltered
-        parts = [
-            self.listed._replace(values=values.float()),
-            self.target._replace(values=scale * (of.logprobs + of_whole)[self.target.rows] * self.owns),
-        ]
-        if of.top_logprobs is not None:
-            rows, columns, places = self._own(self.top_ids)
-            parts.append(Entries(rows, columns, scale * of.top_logprobs[rows, places]))
-            of_whole = of_whole + of.top_logprobs.sum(1)
-        # A likely token's terms are large and all but cancel, so they are summed before anything is rounded.
-        entries, is_first = Entries.join(*parts).summed_by_place(self.vocabulary)
-
-        if self.is_dense or of.unfiltered is not None or of.top_logprobs is not None:
-            # The same product as in the forward pass, so that the cut falls in the same place.
-            logits = Logits(hidden, weight, buffer)
-            everywhere = -scale * of_whole / self.mass
-            kept = (base.float(), None if slope is None else slope.float()) if self.is_dense else (0 * everywhere, None)
-            exact = entries.values + self._dense_gradient(logits.at(*entries[:2]), everywhere, *kept)
-            gradient = logits.values
-            self.request.passes.gradient(gradient, self.shift, scale, self.cut, everywhere, *kept)
-            gradient.index_put_(entries[:2], exact.to(gradient.dtype))
-            if to_hidden is not None:
-                to_hidden.addmm_(gradient, weight)
-            if to_weight is not None:
-                to_weight.addmm_(gradient.T, hidden)
-            return
-        entries = entries._replace(values=entries.values * is_first)
-        if to_hidden is not None:
-            sparse.add_products(to_hidden, entries.rows, weight, entries.columns, entries.values)
-        if to_weight is not None:
-            sparse.add_products(to_weight, entries.columns, hidden, entries.rows, entries.values)
-
-    def _dense_gradient(self, logits: Entries, everywhere: Tensor, base: Tensor, slope: Tensor | None) -> Tensor:
-        """What `passes.gradient` gives these logits, before it rounds."""
-        rows = logits.rows
-        levels = (logits.values - self.shift[rows]) * self.request.scale
-        factor = base[rows] if slope is None else base[rows] + slope[rows] * levels
-        if self.cut:
-            factor = factor * self.cut.keeps(*logits)
-        return levels.exp() * (everywhere[rows] + factor)
-
-    def _nucleus(self, logits: Logits, nothing: Tensor) -> tuple[Entries, Tensor]:
-        """The listed part of the top-p set, and the moments of its dense part."""
+        """The arguments are this chunk's rows of those of `token_logprobs`. `buffer` is room for the logits."""
         request = self.request
-        cut = filters.top_p_cut(
-            logits, self.shift, request.scale, self.mass, request.vocab_size, request.top_p, request.ranks
-        )
-        if logits.count(cut.value) * SPARSITY <= logits.values.numel():
-            listed = logits.at_least(cut.value)
-            return listed.where(cut.keeps(*listed)), nothing
-        self.is_dense, self.cut = True, cut
-        sums = request.passes.moments(logits.values, self.shift, request.scale, cut, request.entropy)
-        return Entries(*(field[:0] for field in self.target)), sums
 
-    def _joining(self, listed: Entries, targets: Tensor) -> Entries:
-        """This rank's targets that are not in the kept set."""
-        if self.is_dense:
-            return self.target.where(self.owns & ~self.cut.keeps(*self.target)) if self.cut else listed
-        hits = (listed.columns + self.request.first_id == targets[listed.rows]).float()
-        return self.target.where(self.owns & (listed.row_sums(hits, len(targets))[self.target.rows] == 0))
+        # Recorded sets need only their own few logits, and not the whole product.
+        logits_at: LogitsAt = partial(sparse.products, hidden, weight)
+        if kept_ids is None or request.needs_full_softmax:
+            logits = Logits(hidden, weight, buffer)
+            logits_at = logits.at
+            self.max_logit = request.ranks.max(logits.block_maxima.amax(1).float())
+            if request.top_k is None or request.needs_full_softmax:
+                full_moments = self._moments(logits, cut=None)
+                # The sum is in place, and this rank's own part may be needed below.
+                self.sum_exp = request.ranks.sum(full_moments[0].clone())
+        self._find_targets(targets, logits_at)
 
-    def _top(self, logits: Logits, given: Tensor | None) -> tuple[Tensor, Tensor]:
-        ranks, count = self.request.ranks, self.request.top_logprobs
-        if given is not None:
-            self.top_ids, (rows, columns, places) = given, self._own(given)
-            values = self.shift.new_zeros(given.shape).index_put_((rows, places), logits.at(rows, columns).values)
-            return ranks.sum(values), given.clone()
-        values, columns = logits.largest(count)
-        values, places = ranks.gather(values, 1).topk(count)
-        self.top_ids = ranks.gather(columns + self.request.first_id, 1).gather(1, places)
-        return values, self.top_ids.clone()
+        # Find the kept set: one branch for each filter of the table above.
+        listed = self.targets.empty()
+        dense_moments = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
+        if kept_ids is not None:
+            rows, columns, _ = self.ids_on_this_rank(kept_ids)
+            listed = logits_at(rows, columns)
+        elif request.top_k is not None:
+            listed = filters.top_k_set(
+                logits, self.max_logit, request.scale, request.top_k, request.top_p, request.ranks
+            )
+        elif request.top_p < 1:
+            cut = filters.top_p_cut(
+                logits, self.max_logit, request.scale, self.sum_exp, request.vocab_size, request.top_p, request.ranks
+            )
+            if logits.count(cut.value) * SPARSITY <= logits.values.numel():
+                listed = logits.at_least(cut.value).kept_by(cut)
+            else:
+                self.is_dense = True
+                self.cut = cut
+                dense_moments = self._moments(logits, cut)
+        else:
+            self.is_dense = True
+            dense_moments = full_moments
+        dropped_targets = self._dropped_targets(listed, targets)
+        self.listed = Entries.join(listed, dropped_targets)
 
-    def _own(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        # A filter always keeps the largest logit, but a recorded set may not have it.
+        if kept_ids is None:
+            self.kept_max_logit = self.max_logit
+        else:
+            self.kept_max_logit = request.ranks.max(self.listed.row_maxima(len(hidden)))
+        scores = self._score_targets(dense_moments, dropped_targets)
+
+        if not request.top_logprobs:
+            return scores
+        if top_ids is None:
+            top_logits, self.top_ids = self._largest_logits(logits)
+        else:
+            top_logits = self._logits_of(top_ids, logits)
+            self.top_ids = top_ids
+        return scores._replace(top_logprobs=self._unfiltered_logprobs(top_logits), top_ids=self.top_ids.clone())
+
+    def ids_on_this_rank(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Of global ids [T, K], those on this rank: their rows, their columns here, and their places in K."""
         columns = ids - self.request.first_id
-        rows, places = ((columns >= 0) & (columns < self.vocabulary)).nonzero().unbind(1)
+        is_here = (columns >= 0) & (columns < self.width)
+        rows, places = is_here.nonzero().unbind(1)
         return rows, columns[rows, places], places
 
-    def _levels(self, entries: Entries) -> Tensor:
-        return (entries.values.double() - self.kept_shift[entries.rows]) * self.request.scale
+    def shifted_listed(self) -> Tensor:
+        """u of each listed entry, in float64."""
+        return (self.listed.values.double() - self.kept_max_logit[self.listed.rows]) * self.request.scale
 
-    def _unfiltered(self, logits: Tensor) -> Tensor:
-        return ((logits - self.shift[:, None]) * self.request.scale - self.mass.log()[:, None]).float()
+    def _moments(self, logits: Logits, cut: Cut | None) -> Tensor:
+        request = self.request
+        return request.passes.moments(logits.values, self.max_logit, request.scale, cut, request.entropy)
+
+    def _find_targets(self, targets: Tensor, logits_at: LogitsAt) -> None:
+        """An entry for every target, of which only this rank's count: picking those out would stall a GPU.
+
+        A rank whose rows of the weight are all padding has no entry.
+        """
+        rows = torch.arange(len(targets) if self.width else 0, device=targets.device)
+        columns = targets[rows] - self.request.first_id
+        self.targets = logits_at(rows, columns.clamp(0, self.width - 1))
+        self.owns_target = self.targets.columns == columns
+
+    def _dropped_targets(self, listed: Entries, targets: Tensor) -> Entries:
+        """This rank's targets that are not in the kept set."""
+        if self.is_dense and self.cut is None:
+            return self.targets.empty()
+        if self.cut is not None:
+            is_dropped = ~self.cut.keeps(self.targets.rows, self.targets.columns, self.targets.values)
+        else:
+            is_target = listed.columns + self.request.first_id == targets[listed.rows]
+            times_listed = listed.row_sums(is_target.float(), len(targets))
+            is_dropped = times_listed[self.targets.rows] == 0
+        return self.targets.where(self.owns_target & is_dropped)
+
+    def _score_targets(self, dense_moments: Tensor, dropped_targets: Entries) -> Scores:
+        """Sum the dense and the listed part over the ranks, in one collective, and apply the formulas at the top."""
+        request = self.request
+        tokens = dense_moments.shape[1]
+        shifted = self.shifted_listed()
+        exps = shifted.exp()
+        local_sums = [
+            dense_moments[0] + self.listed.row_sums(exps, tokens),
+            dense_moments[1] + self.listed.row_sums(exps * shifted, tokens),
+            self.targets.row_sums(self.targets.values * self.owns_target, tokens),
+            dropped_targets.row_sums(torch.ones_like(dropped_targets.values), tokens),
+        ]
+        sum_exp, weighted_sum, target_logit, times_dropped = request.ranks.sum(torch.stack(local_sums))
+        self.kept_sum_exp = sum_exp
+        self.kept_mean_shifted = weighted_sum / sum_exp
+
+        logprobs = (target_logit - self.kept_max_logit) * request.scale - sum_exp.log()
+        unfiltered = None
+        if request.unfiltered:
+            unfiltered = self._unfiltered_logprobs(target_logit[:, None])[:, 0]
+        entropy = None
+        if request.entropy:
+            entropy = (sum_exp.log() - self.kept_mean_shifted).float()
+        return Scores(logprobs.float(), outside=times_dropped > 0, unfiltered=unfiltered, entropy=entropy)
+
+    def _largest_logits(self, logits: Logits) -> tuple[Tensor, Tensor]:
+        """Logits and global ids [T, k]. The k largest of all are among the ranks' own k largest."""
+        ranks = self.request.ranks
+        k = self.request.top_logprobs
+        local_logits, local_columns = logits.largest(k)
+        top_logits, places = ranks.gather(local_logits, 1).topk(k)
+        candidate_ids = ranks.gather(local_columns + self.request.first_id, 1)
+        return top_logits, candidate_ids.gather(1, places)
+
+    def _logits_of(self, ids: Tensor, logits: Logits) -> Tensor:
+        """[T, k]: each rank fills in its own ids among zeros, and these are summed."""
+        rows, columns, places = self.ids_on_this_rank(ids)
+        local_logits = self.max_logit.new_zeros(ids.shape)
+        local_logits.index_put_((rows, places), logits.at(rows, columns).values)
+        return self.request.ranks.sum(local_logits)
+
+    def _unfiltered_logprobs(self, logits: Tensor) -> Tensor:
+        """[T, k] -> [T, k]"""
+        shifted = (logits - self.max_logit[:, None]) * self.request.scale
+        return (shifted - self.sum_exp.log()[:, None]).float()

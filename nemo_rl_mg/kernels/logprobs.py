@@ -1,12 +1,17 @@
-"""The output layer, the sampling filter and the log-softmax as one operator, which keeps no logits."""
+"""The output layer, the sampling filter and the log-softmax as one operator, which keeps no logits.
+
+This file cuts the tokens into chunks. `chunk` has the forward pass of one, and `backward` its gradient.
+"""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.kernels.backward import add_gradients
+from nemo_rl_mg.kernels.checks import check_ids, check_sampling, check_shapes
 from nemo_rl_mg.kernels.choice import passes_for
 from nemo_rl_mg.kernels.chunk import Chunk, Request
 from nemo_rl_mg.kernels.logits import new_buffer
@@ -14,7 +19,7 @@ from nemo_rl_mg.kernels.memory import new_large
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.scores import Scores
 
-CHUNK_BYTES = 160 << 20
+CHUNK_BYTES = 160 << 20  # of logits at a time
 
 
 def token_logprobs(
@@ -43,126 +48,143 @@ def token_logprobs(
     `kept_ids` [T, K], padded with −1, replaces the filter for each token that has any.
     """
     ranks = Ranks(group)
-    vocab_size = len(weight) * ranks.size if vocab_size is None else vocab_size
-    _check_sampling(temperature, top_k, top_p)
+    weight_rows = len(weight) * ranks.size
+    if vocab_size is None:
+        vocab_size = weight_rows
+    check_sampling(temperature, top_k, top_p)
     hidden = ranks.share(hidden, sequence_parallel)
-    _check_tensors(hidden, weight, targets, {"kept_ids": kept_ids, "top_ids": top_ids})
-    top_logprobs = top_logprobs if top_ids is None else top_ids.shape[1]
-    _check_ids(
-        targets if top_ids is None else torch.cat([targets, top_ids.flatten()]),
-        vocab_size,
-        top_logprobs,
-        len(weight) * ranks.size,
-    )
+    check_shapes(hidden, weight, targets, {"kept_ids": kept_ids, "top_ids": top_ids})
+    if top_ids is not None:
+        top_logprobs = top_ids.shape[1]
+    check_ids(targets, top_ids, top_logprobs, vocab_size, weight_rows)
+
     if float32:
-        hidden, weight = hidden.float(), weight.float()
-    top_k = top_k if top_k and 0 < top_k < vocab_size else None
-    first_id, passes = len(weight) * ranks.rank, passes_for(weight.device)
+        hidden = hidden.float()
+        weight = weight.float()
+    if top_k is not None and not 0 < top_k < vocab_size:
+        top_k = None  # it would keep every token
     request = Request(
-        1 / temperature, top_k, top_p, unfiltered, entropy, top_logprobs, vocab_size, first_id, ranks, passes
+        scale=1 / temperature,
+        top_k=top_k,
+        top_p=top_p,
+        unfiltered=unfiltered,
+        entropy=entropy,
+        top_logprobs=top_logprobs,
+        vocab_size=vocab_size,
+        first_id=len(weight) * ranks.rank,
+        ranks=ranks,
+        passes=passes_for(weight.device),
     )
 
-    def score(rows: Tensor | slice, recorded: Tensor | None) -> Scores:
-        given = None if top_ids is None else top_ids[rows].long()
-        return Scores(*_Score.apply(hidden[rows], weight, targets[rows].long(), recorded, given, request))
+    def score(rows: Tensor | slice, rows_kept_ids: Tensor | None) -> Scores:
+        rows_top_ids = None if top_ids is None else top_ids[rows].long()
+        fields = _TokenLogprobs.apply(hidden[rows], weight, targets[rows].long(), rows_kept_ids, rows_top_ids, request)
+        return Scores(*fields)
 
+    all_rows = slice(None)
     if kept_ids is None:
-        return score(slice(None), None)
-    kept_ids = kept_ids.long().sort(1).values
-    kept_ids[:, 1:].masked_fill_(kept_ids.diff() == 0, -1)
+        return score(all_rows, None)
+    kept_ids = _without_repeats(kept_ids)
     is_recorded = (kept_ids >= 0).any(1)
     if is_recorded.all():
-        return score(slice(None), kept_ids)
-    order = (~is_recorded).argsort(stable=True).argsort()
-    recorded, filtered = score(is_recorded, kept_ids[is_recorded]), score(~is_recorded, None)
-    return recorded.map(lambda *parts: torch.cat(parts)[order], filtered)
+        return score(all_rows, kept_ids)
+
+    # Score the two kinds of token apart, and put them back in order:
+    #     is_recorded      F T F T
+    #     recorded_first   1 3 0 2
+    #     original_order   2 0 3 1
+    recorded_first = (~is_recorded).argsort(stable=True)
+    original_order = recorded_first.argsort()
+    recorded = score(is_recorded, kept_ids[is_recorded])
+    filtered = score(~is_recorded, None)
+    return recorded.map(lambda *parts: torch.cat(parts)[original_order], filtered)
 
 
-class _Score(torch.autograd.Function):
+def _without_repeats(ids: Tensor) -> Tensor:
+    """[T, K]: a repeated id becomes padding, or it would count twice. 7 2 7 gives 2 7 −1."""
+    ids = ids.long().sort(1).values
+    repeats_previous = ids.diff() == 0
+    ids[:, 1:].masked_fill_(repeats_previous, -1)
+    return ids
+
+
+class _TokenLogprobs(torch.autograd.Function):
+    """Its outputs are the fields of `Scores`. Either every token has `kept_ids`, or none does."""
+
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        recorded: Tensor | None,
-        given: Tensor | None,
+        kept_ids: Tensor | None,
+        top_ids: Tensor | None,
         request: Request,
-    ) -> Any:
-        ctx.set_materialize_grads(False)
+    ) -> tuple[Tensor | None, ...]:
+        ctx.set_materialize_grads(False)  # a score that the loss doesn't use gets None, and its work is skipped
         ctx.save_for_backward(hidden, weight)
-        count = max(1, math.ceil(len(hidden) * len(weight) * weight.element_size() / CHUNK_BYTES))
-        ctx.step = max(1, math.ceil(len(hidden) / count))
-        ctx.real_rows = max(0, request.vocab_size - request.first_id)
-        weight = weight[: ctx.real_rows]
-        buffer = new_buffer(ctx.step if recorded is None or request.normalises_all else 0, weight)
-        ctx.chunks, scores = [], []
-        for start in range(0, len(hidden), ctx.step):
-            rows = slice(start, start + ctx.step)
-            ctx.chunks.append(Chunk(request, len(weight)))
-            kept, top = (None if ids is None else ids[rows] for ids in (recorded, given))
-            scores.append(ctx.chunks[-1].forward(hidden[rows], weight, targets[rows], kept, top, buffer))
-        return tuple(scores[0].map(lambda *parts: torch.cat(parts), *scores[1:]) if scores else _empty(hidden, request))
+
+        logits_bytes = len(hidden) * len(weight) * weight.element_size()
+        chunk_count = max(1, math.ceil(logits_bytes / CHUNK_BYTES))
+        ctx.chunk_tokens = max(1, math.ceil(len(hidden) / chunk_count))
+        ctx.unpadded_rows = slice(max(0, request.vocab_size - request.first_id))
+        weight = weight[ctx.unpadded_rows]
+        needs_logits = kept_ids is None or request.needs_full_softmax
+        buffer = new_buffer(ctx.chunk_tokens if needs_logits else 0, weight)
+
+        ctx.chunks = []
+        scores = []
+        for start in range(0, len(hidden), ctx.chunk_tokens):
+            rows = slice(start, start + ctx.chunk_tokens)
+            chunk = Chunk(request, len(weight))
+            ctx.chunks.append(chunk)
+            scores.append(
+                chunk.forward(hidden[rows], weight, targets[rows], _take(kept_ids, rows), _take(top_ids, rows), buffer)
+            )
+        if not scores:
+            return tuple(_no_scores(hidden, request))
+        first, *others = scores
+        return tuple(first.map(lambda *parts: torch.cat(parts), *others))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: Any) -> Any:
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        of = Scores(*gradients)
-        if of.logprobs is None:
-            of = of._replace(logprobs=hidden.new_zeros(len(hidden), dtype=torch.float32))
-        to_hidden = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
-        to_weight = new_large(weight, *weight.shape).zero_() if ctx.needs_input_grad[1] else None
-        real = slice(ctx.real_rows)
-        multiplies = any(chunk.is_dense or chunk.request.normalises_all for chunk in ctx.chunks)
-        buffer = new_buffer(ctx.step if multiplies else 0, weight[real])
+        grad_scores = Scores(*gradients)
+        if grad_scores.logprobs is None:
+            grad_scores = grad_scores._replace(logprobs=hidden.new_zeros(len(hidden), dtype=torch.float32))
+        grad_hidden = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_weight = new_large(weight, *weight.shape).zero_() if ctx.needs_input_grad[1] else None
+
+        weight = weight[ctx.unpadded_rows]
+        needs_logits = any(chunk.is_dense or chunk.request.needs_full_softmax for chunk in ctx.chunks)
+        buffer = new_buffer(ctx.chunk_tokens if needs_logits else 0, weight)
         for index, chunk in enumerate(ctx.chunks):
-            rows = slice(index * ctx.step, (index + 1) * ctx.step)
-            totals = (None if to_hidden is None else to_hidden[rows], None if to_weight is None else to_weight[real])
-            chunk.backward(hidden[rows], weight[real], of.map(lambda values, rows=rows: values[rows]), *totals, buffer)
-        return to_hidden, to_weight, None, None, None, None
+            rows = slice(index * ctx.chunk_tokens, (index + 1) * ctx.chunk_tokens)
+            add_gradients(
+                chunk,
+                hidden[rows],
+                weight,
+                grad_scores=grad_scores.map(itemgetter(rows)),
+                grad_hidden=_take(grad_hidden, rows),
+                grad_weight=_take(grad_weight, ctx.unpadded_rows),
+                buffer=buffer,
+            )
+        return grad_hidden, grad_weight, None, None, None, None
 
 
-def _empty(hidden: Tensor, request: Request) -> Scores:
-    def nothing(wanted: int, *shape: int, dtype: torch.dtype = torch.float32) -> Any:
-        return hidden.new_zeros(0, *shape, dtype=dtype) if wanted else None
+def _take(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
 
-    top = request.top_logprobs
-    optional = (
-        nothing(request.unfiltered),
-        nothing(request.entropy),
-        nothing(top, top),
-        nothing(top, top, dtype=torch.long),
+
+def _no_scores(hidden: Tensor, request: Request) -> Scores:
+    """For no tokens, with the fields that were asked for."""
+    k = request.top_logprobs
+    return Scores(
+        logprobs=hidden.new_zeros(0, dtype=torch.float32),
+        outside=hidden.new_zeros(0, dtype=torch.bool),
+        unfiltered=hidden.new_zeros(0, dtype=torch.float32) if request.unfiltered else None,
+        entropy=hidden.new_zeros(0, dtype=torch.float32) if request.entropy else None,
+        top_logprobs=hidden.new_zeros(0, k, dtype=torch.float32) if k else None,
+        top_ids=hidden.new_zeros(0, k, dtype=torch.long) if k else None,
     )
-    return Scores(nothing(True), nothing(True, dtype=torch.bool), *optional)
-
-
-def _check_sampling(temperature: float, top_k: int | None, top_p: float) -> None:
-    if not 0 < temperature < math.inf:
-        raise InputError(f"temperature must be above 0, not {temperature}.")
-    if top_k is not None and (type(top_k) is not int or top_k < -1):
-        raise InputError(f"top_k must be a whole number of at least 1, or None, -1 or 0 for no limit, not {top_k}.")
-    if not 0 < top_p <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
-
-
-def _check_tensors(hidden: Tensor, weight: Tensor, targets: Tensor, tables: dict[str, Tensor | None]) -> None:
-    if hidden.ndim != 2 or weight.shape[1:] != hidden.shape[1:] or targets.shape != hidden.shape[:1]:
-        shapes = [list(tensor.shape) for tensor in (hidden, weight, targets)]
-        raise InputError(f"hidden, weight and targets must be [T, H], [V / TP, H] and [T], not {shapes}.")
-    for name, ids in tables.items():
-        if ids is not None and (ids.ndim != 2 or len(ids) != len(targets)):
-            raise InputError(f"{name} must be [{len(targets)}, K], not {list(ids.shape)}.")
-
-
-def _check_ids(targets: Tensor, vocab_size: int, top: int, rows: int) -> None:
-    if not 0 < vocab_size <= rows:
-        raise InputError(f"vocab_size must be from 1 to the weight's {rows} rows, not {vocab_size}.")
-    if not 0 <= top <= vocab_size:
-        raise InputError(f"top_logprobs must be from 0 to the vocabulary's {vocab_size}, not {top}.")
-    inside = ((targets >= 0) & (targets < vocab_size)).all()
-    message = f"Every target must be an id from 0 to {vocab_size - 1}."
-    if not targets.is_cpu:
-        torch._assert_async(inside, message)  # reading it here would stall the device
-    elif not inside:
-        raise InputError(message)

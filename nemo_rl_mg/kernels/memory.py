@@ -12,7 +12,8 @@ def new_large(like: Tensor, *shape: int) -> Tensor:
     """Like `new_empty`. On a CPU, the faults of small pages would cost a tenth of the matrix product that fills it."""
     tensor = like.new_empty(shape)
     if tensor.is_cpu and tensor.nbytes > 8 * HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % HUGE_PAGE
-        start, size = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
+        bytes_to_page_start = -tensor.data_ptr() % HUGE_PAGE
+        start = ctypes.c_void_p(tensor.data_ptr() + bytes_to_page_start)
+        size = ctypes.c_size_t(tensor.nbytes - bytes_to_page_start)
         ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)
     return tensor

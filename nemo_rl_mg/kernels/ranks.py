@@ -8,9 +8,12 @@ from torch import Tensor
 
 
 class Ranks:
+    """A tensor-parallel group, or this process alone. `sum` and `max` may overwrite their argument."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
-        self.size, self.rank = (1, 0) if group is None else (group.size(), group.rank())
+        self.size = 1 if group is None else group.size()
+        self.rank = 0 if group is None else group.rank()
 
     def sum(self, values: Tensor) -> Tensor:
         return self._reduce(values, dist.ReduceOp.SUM)
@@ -30,7 +33,7 @@ class Ranks:
         """Every token's hidden state, for use on each rank. Its gradient is summed over the ranks."""
         return hidden if self.size == 1 else _Share.apply(hidden, self, sequence_parallel)
 
-    def _reduce(self, values: Tensor, operation: Any) -> Tensor:
+    def _reduce(self, values: Tensor, operation: dist.ReduceOp.RedOpType) -> Tensor:
         if self.size > 1:
             values = values.contiguous()
             dist.all_reduce(values, operation, self.group)
@@ -40,13 +43,14 @@ class Ranks:
 class _Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, ranks: Ranks, sequence_parallel: bool) -> Tensor:
-        ctx.ranks, ctx.sequence_parallel = ranks, sequence_parallel
+        ctx.ranks = ranks
+        ctx.sequence_parallel = sequence_parallel
         return ranks.gather(hidden, 0) if sequence_parallel else hidden.view_as(hidden)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         if not ctx.sequence_parallel:
             return ctx.ranks.sum(gradient), None, None
-        mine = gradient.new_empty(len(gradient) // ctx.ranks.size, gradient.shape[1])
-        dist.reduce_scatter_tensor(mine, gradient.contiguous(), group=ctx.ranks.group)
-        return mine, None, None
+        local = gradient.new_empty(len(gradient) // ctx.ranks.size, gradient.shape[1])
+        dist.reduce_scatter_tensor(local, gradient.contiguous(), group=ctx.ranks.group)
+        return local, None, None

@@ -1,64 +1,98 @@
 """A few logits of each token, and the products that touch only their rows of the weight."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-GATHERED_ELEMENTS = 1 << 20
+from nemo_rl_mg.kernels.passes import Cut
+
+# Of the hidden states and of the weight, at a time.
+CPU_GATHERED_ELEMENTS = 1 << 20
+GPU_GATHERED_ELEMENTS = 1 << 26
 
 
 class Entries(NamedTuple):
-    """N places in a [tokens, this rank's vocabulary] matrix, and a float32 value at each."""
+    """N places in a [tokens, this rank's vocabulary] matrix, and a float32 value at each: a sparse matrix, as COO."""
 
     rows: Tensor
     columns: Tensor
     values: Tensor
 
-    @classmethod
-    def join(cls, *parts: "Entries") -> Self:
-        return cls(*map(torch.cat, zip(*parts, strict=True)))
+    @staticmethod
+    def join(*parts: "Entries") -> "Entries":
+        return Entries(
+            torch.cat([part.rows for part in parts]),
+            torch.cat([part.columns for part in parts]),
+            torch.cat([part.values for part in parts]),
+        )
 
-    def where(self, mask: Tensor) -> Self:
+    def empty(self) -> "Entries":
+        """No entries, on the same device."""
+        return Entries(self.rows[:0], self.columns[:0], self.values[:0])
+
+    def where(self, mask: Tensor) -> "Entries":
         chosen = mask.nonzero()[:, 0]
-        return type(self)(*(field[chosen] for field in self))
+        return Entries(self.rows[chosen], self.columns[chosen], self.values[chosen])
 
-    def summed_by_place(self, width: int) -> tuple[Self, Tensor]:
+    def kept_by(self, cut: Cut) -> "Entries":
+        return self.where(cut.keeps(self.rows, self.columns, self.values))
+
+    def summed_by_place(self, width: int) -> tuple["Entries", Tensor]:
         """Each entry with the sum of all that are at its place, and whether it is the first of them.
 
         None is dropped, since a size that depends on the data would stall a GPU.
+
+            sorted places   4 7 7 9
+            values          1 2 3 4
+            is_first        T T F T
+            place_numbers   0 1 1 2
+            sums            1 5 5 4
         """
         places, order = (self.rows * width + self.columns).sort(stable=True)
         is_first = places.diff(prepend=places.new_full((1,), -1)) != 0
         place_numbers = is_first.cumsum(0) - 1
         values = self.values[order].double()
-        sums = torch.zeros_like(values).index_add_(0, place_numbers, values)[place_numbers]
-        return type(self)(self.rows[order], self.columns[order], sums.float()), is_first
+        sum_of_place = torch.zeros_like(values).index_add_(0, place_numbers, values)
+        sums = sum_of_place[place_numbers]
+        return Entries(self.rows[order], self.columns[order], sums.float()), is_first
 
     def row_sums(self, values: Tensor, tokens: int) -> Tensor:
         """[N] -> [tokens]"""
         return values.new_zeros(tokens).index_add_(0, self.rows, values)
 
     def row_maxima(self, tokens: int) -> Tensor:
+        """[tokens], with −inf for a row that has no entry."""
         return self.values.new_full((tokens,), -torch.inf).scatter_reduce_(0, self.rows, self.values, "amax")
 
 
 def products(hidden: Tensor, weight: Tensor, rows: Tensor, columns: Tensor) -> Entries:
     """These entries of hidden @ weight.T, rounded as the whole product would be."""
-    step = max(1, GATHERED_ELEMENTS * (1 if hidden.is_cpu else 64) // hidden.shape[1])
+    elements = CPU_GATHERED_ELEMENTS if hidden.is_cpu else GPU_GATHERED_ELEMENTS
+    entries_at_once = max(1, elements // hidden.shape[1])
     dots = [
         torch.linalg.vecdot(hidden.index_select(0, some_rows).float(), weight.index_select(0, some_columns).float())
-        for some_rows, some_columns in zip(rows.split(step), columns.split(step), strict=True)
+        for some_rows, some_columns in zip(rows.split(entries_at_once), columns.split(entries_at_once), strict=True)
     ]
-    return Entries(rows, columns, torch.cat(dots).to(hidden.dtype).float())
+    rounded = torch.cat(dots).to(hidden.dtype)
+    return Entries(rows, columns, rounded.float())
 
 
 def add_products(total: Tensor, destinations: Tensor, table: Tensor, sources: Tensor, factors: Tensor) -> None:
-    """total[destinations] += factors × table[sources], with no [N, H] tensor, and in an order that repeats."""
-    if len(destinations):
-        destinations, order = destinations.sort(stable=True)
-        touched, counts = destinations.unique_consecutive(return_counts=True)
-        factors = factors[order].to(table.dtype)
-        sums = F.embedding_bag(sources[order], table, counts.cumsum(0) - counts, mode="sum", per_sample_weights=factors)
-        total.index_add_(0, touched, sums)
+    """total[destinations] += factors × table[sources], with no [N, H] tensor, and in an order that repeats.
+
+    `embedding_bag` sums the weighted rows of each destination, so that each is then added to once:
+
+        sorted destinations   2 2 2 5 8 8
+        touched               2     5 8
+        bag_starts            0     3 4
+    """
+    if not len(destinations):
+        return
+    destinations, order = destinations.sort(stable=True)
+    touched, counts = destinations.unique_consecutive(return_counts=True)
+    bag_starts = counts.cumsum(0) - counts
+    factors = factors[order].to(table.dtype)
+    sums = F.embedding_bag(sources[order], table, bag_starts, mode="sum", per_sample_weights=factors)
+    total.index_add_(0, touched, sums)

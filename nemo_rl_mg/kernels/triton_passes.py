@@ -1,75 +1,99 @@
-"""`passes`, as Triton kernels. Each reads a logit once, works in float32, and makes no [T, V] tensor."""
+"""`passes`, as Triton kernels. Each reads a logit once, works in float32, and makes no [T, V] tensor.
+
+A kernel's tensors are pointers. Triton compiles a version of its own, without the branch, for one that is None.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nemo_rl_mg.kernels.passes import LOWEST_LEVEL, Cut
+from nemo_rl_mg.kernels.passes import LOWEST_SHIFTED, Cut
 
-BLOCK, WARPS = 4096, 8
-_LOWEST_LEVEL = tl.constexpr(LOWEST_LEVEL)
+BLOCK = 4096
+WARPS = 8
+_LOWEST_SHIFTED = tl.constexpr(LOWEST_SHIFTED)
 
 
 @triton.jit
-def _read(line, columns, width, row, shift, scale, cut_value, cut_column):
-    """A block's levels, and which of its tokens are kept."""
+def _read(row_logits, columns, width, row, max_logit, scale, cut_value, cut_column):
+    """A block's shifted logits, and which of its tokens are kept."""
     is_kept = columns < width
-    logits = tl.load(line + columns, mask=is_kept, other=-float("inf")).to(tl.float32)
+    logits = tl.load(row_logits + columns, mask=is_kept, other=-float("inf")).to(tl.float32)
     if cut_value is not None:
         value = tl.load(cut_value + row)
         is_kept &= (logits > value) | ((logits == value) & (columns >= tl.load(cut_column + row)))
-    return tl.maximum((logits - tl.load(shift + row)) * scale, _LOWEST_LEVEL), is_kept
+    shifted = (logits - tl.load(max_logit + row)) * scale
+    return tl.maximum(shifted, _LOWEST_SHIFTED), is_kept
 
 
 @triton.jit
-def moments_kernel(logits, stride, width, shift, scale, cut_value, cut_column, masses, weighted, BLOCK: tl.constexpr):
+def moments_kernel(
+    logits, stride, width, max_logit, scale, cut_value, cut_column, sum_exp, weighted, BLOCK: tl.constexpr
+):
     """A program for each token."""
     row = tl.program_id(0).to(tl.int64)
-    mass_sums, weighted_sums = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    row_logits = logits + row * stride
+    exp_sums = tl.zeros([BLOCK], tl.float32)
+    weighted_sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        levels, is_kept = _read(logits + row * stride, columns, width, row, shift, scale, cut_value, cut_column)
-        mass = tl.where(is_kept, tl.exp(levels), 0.0)
-        mass_sums += mass
+        shifted, is_kept = _read(row_logits, columns, width, row, max_logit, scale, cut_value, cut_column)
+        exps = tl.where(is_kept, tl.exp(shifted), 0.0)
+        exp_sums += exps
         if weighted is not None:
-            weighted_sums += mass * levels
-    tl.store(masses + row, tl.sum(mass_sums))
+            weighted_sums += exps * shifted
+    tl.store(sum_exp + row, tl.sum(exp_sums))
     if weighted is not None:
         tl.store(weighted + row, tl.sum(weighted_sums))
 
 
 @triton.jit
 def gradient_kernel(
-    logits, stride, width, shift, scale, cut_value, cut_column, everywhere, base, slope, BLOCK: tl.constexpr
+    logits, stride, width, max_logit, scale, cut_value, cut_column, everywhere, base, slope, BLOCK: tl.constexpr
 ):
     """A program for each block of each token."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    line = logits + row * stride
-    levels, is_kept = _read(line, columns, width, row, shift, scale, cut_value, cut_column)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row_logits = logits + row * stride
+    shifted, is_kept = _read(row_logits, columns, width, row, max_logit, scale, cut_value, cut_column)
     factor = tl.where(is_kept, tl.load(base + row), 0.0)
     if slope is not None:
-        factor += tl.where(is_kept, tl.load(slope + row) * levels, 0.0)
-    result = tl.exp(levels) * (tl.load(everywhere + row) + factor)
-    tl.store(line + columns, result.to(logits.dtype.element_ty), mask=columns < width)
+        factor += tl.where(is_kept, tl.load(slope + row) * shifted, 0.0)
+    result = tl.exp(shifted) * (tl.load(everywhere + row) + factor)
+    tl.store(row_logits + columns, result.to(logits.dtype.element_ty), mask=columns < width)
 
 
-def moments(logits: Tensor, shift: Tensor, scale: float, cut: Cut | None, with_levels: bool) -> Tensor:
-    sums = shift.new_zeros(2, len(logits))
-    if logits.numel():
-        outputs = sums[0], sums[1] if with_levels else None
-        moments_kernel[(len(logits),)](*_inputs(logits, shift, scale, cut), *outputs, BLOCK=BLOCK, num_warps=WARPS)
+def moments(logits: Tensor, max_logit: Tensor, scale: float, cut: Cut | None, with_weighted: bool) -> Tensor:
+    sums = max_logit.new_zeros(2, len(logits))
+    if not logits.numel():
+        return sums
+    grid = (len(logits),)
+    inputs = _common_inputs(logits, max_logit, scale, cut)
+    weighted = sums[1] if with_weighted else None
+    moments_kernel[grid](*inputs, sums[0], weighted, BLOCK=BLOCK, num_warps=WARPS)
     return sums
 
 
 def gradient(
-    logits: Tensor, shift: Tensor, scale: float, cut: Cut | None, everywhere: Tensor, base: Tensor, slope: Tensor | None
+    logits: Tensor,
+    max_logit: Tensor,
+    scale: float,
+    cut: Cut | None,
+    everywhere: Tensor,
+    base: Tensor,
+    slope: Tensor | None,
 ) -> None:
-    if logits.numel():
-        grid = len(logits), triton.cdiv(logits.shape[1], BLOCK)
-        factors = (None if factor is None else factor.contiguous() for factor in (everywhere, base, slope))
-        gradient_kernel[grid](*_inputs(logits, shift, scale, cut), *factors, BLOCK=BLOCK, num_warps=WARPS)
+    if not logits.numel():
+        return
+    grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK))
+    inputs = _common_inputs(logits, max_logit, scale, cut)
+    if slope is not None:
+        slope = slope.contiguous()
+    gradient_kernel[grid](*inputs, everywhere.contiguous(), base.contiguous(), slope, BLOCK=BLOCK, num_warps=WARPS)
 
 
-def _inputs(logits: Tensor, shift: Tensor, scale: float, cut: Cut | None) -> tuple[object, ...]:
-    bounds = (cut.value.contiguous(), cut.column.contiguous()) if cut else (None, None)
-    return logits, logits.stride(0), logits.shape[1], shift.contiguous(), float(scale), *bounds
+def _common_inputs(logits: Tensor, max_logit: Tensor, scale: float, cut: Cut | None) -> tuple[object, ...]:
+    """Both kernels' arguments, from `logits` to `cut_column`."""
+    cut_value = None if cut is None else cut.value.contiguous()
+    cut_column = None if cut is None else cut.column.contiguous()
+    return logits, logits.stride(0), logits.shape[1], max_logit.contiguous(), float(scale), cut_value, cut_column

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +13,7 @@ from nemo_rl_mg.compat.megatron_saving import snapshot
 from nemo_rl_mg.compat.torch_checkpoints import running_no_code
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.policy import manifest
-from nemo_rl_mg.policy.optimizer import Optimizer
+from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
 
 
 class Saver:
@@ -22,45 +21,63 @@ class Saver:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._group, self._thread = dist.new_group(backend="gloo"), ThreadPoolExecutor(1)
+        # The thread has a process group of its own, so that its collectives can't mix with those of training.
+        self._group = dist.new_group(backend="gloo")
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def start(self, folder: Path) -> None:
         write = snapshot(self._optimizer.to_save(is_loading=False), folder, self._group)
-        steps = max([0, *(int(group.get("step", 0)) for part in self._optimizer.parts for group in part.param_groups)])
-        self._writing = self._thread.submit(self._write, write, folder, self._optimizer.updates, steps)
+        self._writing = self._thread.submit(
+            self._write, write, folder, self._optimizer.updates, self._optimizer.adam_steps()
+        )
 
     def finish(self, wait: bool) -> None:
         """Raises the writer's error, if it has had one."""
-        if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
+        writing = self._writing
+        if writing is None:
+            return
+        if wait or writing.done():
+            self._writing = None  # first, so that an error is raised only once
             writing.result()
 
     def _write(self, write: Callable[[], object], folder: Path, updates: int, adam_steps: int) -> None:
         try:
             write()
         except dist.checkpoint.CheckpointException as error:
-            cause, free = next(iter(error.failures.values()))[0], shutil.disk_usage(folder).free
+            cause, _ = next(iter(error.failures.values()))
+            free = shutil.disk_usage(folder).free
             raise RunError(f"Writing {folder} failed, with {free / 2**30:.1f} GiB free on its disk: {cause}") from None
-        rank, size = dist.get_rank(), dist.get_world_size()
-        names = [file.name for file in folder.glob(f"__{rank}_*.distcp")] + [".metadata", "metadata.json"] * (rank == 0)
-        shares: list[Any] = [None] * size
-        dist.all_gather_object(shares, {name: manifest.checksum(folder / name) for name in names}, self._group)
-        if rank == 0:
-            checksums = {name: checksum for share in shares for name, checksum in share.items()}
+        checksums = self._gather_checksums(folder)
+        if dist.get_rank() == 0:
             manifest.write(folder, checksums, updates=updates, adam_steps=adam_steps)
+
+    def _gather_checksums(self, folder: Path) -> dict[str, str]:
+        """Of every file. Each rank reads those that it wrote."""
+        rank = dist.get_rank()
+        names = [file.name for file in folder.glob(f"__{rank}_*.distcp")]
+        if rank == 0:
+            names += [".metadata", "metadata.json"]
+        own = {name: manifest.checksum(folder / name) for name in names}
+
+        by_rank: list[dict[str, str]] = [{} for _ in range(dist.get_world_size())]
+        dist.all_gather_object(by_rank, own, self._group)
+        checksums: dict[str, str] = {}
+        for of_rank in by_rank:
+            checksums |= of_rank
+        return checksums
 
 
 @torch.no_grad()
 def load(folder: Path, optimizer: Optimizer) -> None:
-    optimizer.restore(read(folder, optimizer.to_save(is_loading=True)))
+    wanted = optimizer.to_save(is_loading=True)
+    optimizer.restore(read(folder, wanted))
     counts = manifest.read(folder)
     optimizer.updates = counts["updates"]
-    for part in optimizer.parts:
-        for group in part.param_groups:
-            group["step"] = counts["adam_steps"]
+    optimizer.set_adam_steps(counts["adam_steps"])
 
 
-def read(folder: Path, wanted: dict[Any, Any]) -> dict[Any, Any]:
+def read(folder: Path, wanted: StateDict) -> StateDict:
+    """`wanted` says which part of each tensor this rank takes. The result has the same keys."""
     with running_no_code():
         return dict(dist_checkpointing.load(wanted, str(folder)))

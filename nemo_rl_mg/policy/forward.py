@@ -1,53 +1,62 @@
-"""Micro-batches through Megatron's schedule, from tokens to scores."""
+"""Micro-batches through Megatron's schedule, from tokens to a policy's scores or a critic's values."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, reduce_from_tensor_model_parallel_region
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
-from nemo_rl_mg.kernels import Scores, token_logprobs
+from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.models.value_head import ValueHead
+from nemo_rl_mg.policy.messages import ScoringOptions
 from nemo_rl_mg.policy.microbatch import Microbatch
 from nemo_rl_mg.policy.routers import Routers
 from nemo_rl_mg.progress import mark_progress
+from nemo_rl_mg.scores import CriticValues, Scores
 
-# From a micro-batch's scores: the loss to differentiate, and anything else to hand back.
-Finish = Callable[[Scores, Batch], tuple[Tensor, Any]]
+Output = Scores | CriticValues
+Result = TypeVar("Result")
+# From a micro-batch's output: the loss to differentiate, and anything else to hand back.
+LossFunction = Callable[[Output, Batch], tuple[Tensor, Result]]
 
 
 def run_schedule(
-    chunks: list[Any], routers: Routers, microbatches: list[Microbatch], finish: Finish, scoring: dict[str, Any]
-) -> list[Any]:
-    """What `finish` handed back for each micro-batch, on the last stage. Goes backward too if gradients are enabled.
+    chunks: list[nn.Module],
+    routers: Routers,
+    microbatches: list[Microbatch],
+    loss_function: LossFunction[Result],
+    scoring: ScoringOptions,
+) -> list[Result]:
+    """What `loss_function` handed back for each micro-batch, or nothing before the last pipeline stage.
 
-    `scoring` holds the options of `token_logprobs`.
+    Goes backward too if gradients are enabled.
     """
 
-    def forward_step(queue: Iterator[Microbatch], chunk: Any) -> tuple[Any, Callable[[Scores], Any]]:
+    def megatron_loss(microbatch: Microbatch, output: Output) -> tuple[Tensor, Tensor, Result]:
+        loss, result = loss_function(output, microbatch.batch)
+        token_count = torch.zeros((), dtype=torch.int)  # for Megatron to divide by, which is not used
+        return loss, token_count, result
+
+    def forward_step(queue: Iterator[Microbatch], chunk: nn.Module) -> tuple[Tensor | Output, Callable[..., object]]:
+        """Gives hidden states for the next stage, or the last stage's output. Only that stage calls the loss."""
         microbatch = next(queue)
         mark_progress()
-
-        def loss(scores: Scores) -> tuple[Tensor, Tensor, Any]:
-            value, result = finish(scores, microbatch.batch)
-            return (
-                value,
-                torch.zeros((), dtype=torch.int),
-                result,
-            )  # a count for Megatron to divide by, which is not used
-
-        packing = {} if microbatch.packing is None else {"packed_seq_params": microbatch.packing}
-        head = partial(_score, microbatch, scoring)
+        options: dict[str, object] = {"output_processor": partial(_output_of, microbatch, scoring)}
+        if microbatch.packed_seq_params is not None:
+            options["packed_seq_params"] = microbatch.packed_seq_params
+        attention_mask = None  # causal
         with routers.watching(microbatch):
-            return chunk(microbatch.tokens, microbatch.positions, None, output_processor=head, **packing), loss
+            output = chunk(microbatch.tokens, microbatch.positions, attention_mask, **options)
+        return output, partial(megatron_loss, microbatch)
 
-    results = get_forward_backward_func()(
+    forward_backward = get_forward_backward_func()
+    results = forward_backward(
         forward_step_func=forward_step,
         data_iterator=[iter(microbatches) for _ in chunks],
         model=chunks,
@@ -60,34 +69,53 @@ def run_schedule(
     return list(results)
 
 
-def _score(
+def _output_of(
     microbatch: Microbatch,
-    scoring: dict[str, Any],
+    scoring: ScoringOptions,
     hidden_states: Tensor,
     output_layer: Any,
     output_weight: Tensor | None,
     **_: object,
-) -> Scores:
-    """Stands in for the output layer. Every rank of the last stage gets the scores of all the response tokens."""
+) -> Output:
+    """Stands in for the output layer. Every rank of the last stage gets the output for all the response tokens.
+
+    `hidden_states` is [T, B, H]. `output_weight` is the embedding's, if the two are tied.
+    """
     wait_for_parameters(output_layer)
     if output_layer.sequence_parallel:
         # The kernel sums the gradient over the ranks, for the scored tokens alone.
         hidden_states = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
-    hidden, batch = hidden_states.flatten(0, 1)[microbatch.scored], microbatch.batch
+    hidden = hidden_states.flatten(0, 1)[microbatch.scored]
+
+    output: Output
     if isinstance(output_layer, ValueHead):
-        scores = Scores(values := output_layer(hidden), torch.zeros_like(values, dtype=torch.bool))
+        output = CriticValues(output_layer(hidden))
     else:
         weight = output_layer.weight if output_weight is None else output_weight
-        ids: dict[str, Any] = {name: batch[name][microbatch.slots] for name in ("kept_ids", "top_ids") if name in batch}
-        group = parallel_state.get_tensor_model_parallel_group()
-        scores = token_logprobs(hidden, weight, microbatch.targets, group=group, **ids | scoring)
+        output = _score(microbatch, scoring, hidden, weight)
+
     if parallel_state.get_context_parallel_world_size() == 1:
-        return scores
+        return output
+    return output.map(partial(_join_context_ranks, microbatch))
 
-    def whole(values: Tensor) -> Tensor:
-        """Each rank then computes the same loss, and its gradient flows back to that rank's own tokens."""
-        spread = values.new_zeros(batch.response_tokens, *values.shape[1:])
-        spread = spread.index_put((microbatch.slots,), values)
-        return reduce_from_tensor_model_parallel_region(spread, parallel_state.get_context_parallel_group())
 
-    return scores.map(whole)
+def _score(microbatch: Microbatch, scoring: ScoringOptions, hidden: Tensor, weight: Tensor) -> Scores:
+    batch = microbatch.batch
+    options: ScoringOptions = {}
+    if "kept_ids" in batch:
+        options["kept_ids"] = batch["kept_ids"][microbatch.response_indices]
+    if "top_ids" in batch:
+        options["top_ids"] = batch["top_ids"][microbatch.response_indices]
+    options.update(scoring)
+    group = parallel_state.get_tensor_model_parallel_group()
+    return token_logprobs(hidden, weight, microbatch.targets, group=group, **options)
+
+
+def _join_context_ranks(microbatch: Microbatch, local: Tensor) -> Tensor:
+    """[r, ...] -> [R, ...]: each context-parallel rank fills in its own tokens among zeros, and these are summed.
+
+    Each rank then computes the same loss, and its gradient flows back to that rank's own tokens.
+    """
+    joined = local.new_zeros(microbatch.batch.response_tokens, *local.shape[1:])
+    joined = joined.index_put((microbatch.response_indices,), local)
+    return reduce_from_tensor_model_parallel_region(joined, parallel_state.get_context_parallel_group())

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -20,9 +20,9 @@ from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import shape_of
 from nemo_rl_mg.policy import launch, manifest, microbatch
+from nemo_rl_mg.policy.messages import Loss, Shard
 from nemo_rl_mg.resolve.recipe import resolve
 
-Loss = Callable[[Scores, Batch], Tensor | tuple[Tensor, dict[str, Tensor]]]
 Folder = str | os.PathLike[str]
 
 PARTS = ("weights", "optimizer")
@@ -55,7 +55,7 @@ class Policy:
             ranks = [(self.recipe, role, cluster.store, rank) for rank in range(len(self.workers))]
             wait(self.workers.submit("start", launch.start_worker, ranks))
             exits.callback(self.workers.kill)
-            self._shards: list[tuple[int, bool]] = self.workers.call("shard")
+            self._shards: list[Shard] = self.workers.call("shard")
             self._move()
             self._exits = exits.pop_all()
 
@@ -82,7 +82,8 @@ class Policy:
             raise InputError("The initial weights are kept only if algorithm.kl_coef is above 0.")
         with self.on_device("weights"):
             plan, results = self._dispatch("scores", batch, reference, options)
-        answers = {shard: result for (shard, answers), result in zip(self._shards, results, strict=True) if answers}
+        pairs = zip(self._shards, results, strict=True)
+        answers = {shard.dp_rank: result for shard, result in pairs if shard.returns_results}
         order = torch.cat([sequences for shard in answers for sequences in plan[shard]])
 
         def in_order(*parts: Tensor) -> Tensor:
@@ -192,11 +193,11 @@ class Policy:
             _, results = self._dispatch("update", batch, loss, scoring, steps)
         sums: Any = Counter()
         for result in results:
-            sums.update(result.pop("sums"))
+            sums.update(result.sums)
         totals = {name: sums.pop(name, 0.0) for name in ("loss", "computed_tokens", "flops")} | {
             "scored_samples": len(batch)
         }
-        return totals | {name: total / tokens for name, total in sums.items()} | results[0]
+        return totals | {name: total / tokens for name, total in sums.items()} | results[0].metrics
 
     def _dispatch(self, method: str, batch: Batch, *arguments: Any) -> tuple[list[list[Tensor]], list[Any]]:
         if len(batch) and not 0 <= batch.tokens.min() <= batch.tokens.max() < self.shape.vocab_size:
@@ -204,4 +205,4 @@ class Policy:
         bins = microbatch.plan(batch, self.recipe, self.shape)
         plan = [[torch.tensor(bin_, dtype=torch.long) for bin_ in shard] for shard in bins]
         shards = [self.workers.share([batch.select(sequences) for sequences in shard]) for shard in plan]
-        return plan, self.workers.call_each(method, [(shards[shard], *arguments) for shard, _ in self._shards])
+        return plan, self.workers.call_each(method, [(shards[shard.dp_rank], *arguments) for shard in self._shards])

@@ -17,7 +17,8 @@ class HostCopy:
 
     def save(self, tensors: Sequence[Tensor]) -> None:
         size = sum(tensor.nbytes for tensor in tensors)
-        if size != sum(map(len, self.blocks)):  # the first time, and once the optimizer has made its moments
+        allocated = sum(len(block) for block in self.blocks)
+        if size != allocated:  # the first time, and once the optimizer has made its moments
             self.blocks.clear()
             for start in range(0, size, BLOCK_BYTES):
                 block_bytes = min(BLOCK_BYTES, size - start)
@@ -37,7 +38,12 @@ class HostCopy:
             on_host.copy_(leaving, non_blocking=True)
 
     def _pairs(self, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The tensors' bytes lie end to end in the blocks. Gives each stretch that is in one tensor and one block."""
+        """The tensors' bytes lie end to end in the blocks. Gives each stretch that is in one tensor and one block.
+
+        tensors     a a a a a a b b b
+        blocks      0 0 0 0 1 1 1 1 2
+        stretches   0 0 0 0 1 1 2 2 3
+        """
         position = 0
         for tensor in tensors:
             rest = tensor.detach().view(-1).view(torch.uint8)
@@ -45,4 +51,5 @@ class HostCopy:
                 block, offset = divmod(position, BLOCK_BYTES)
                 size = min(len(rest), BLOCK_BYTES - offset)
                 yield rest[:size], self.blocks[block][offset : offset + size]
-                rest, position = rest[size:], position + size
+                rest = rest[size:]
+                position += size

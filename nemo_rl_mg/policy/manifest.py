@@ -10,12 +10,13 @@ from nemo_rl_mg.errors import DamagedCheckpoint
 
 NAME = "manifest.json"
 FORMAT = 1
+READ_BYTES = 4 << 20
 
 
 def checksum(file: Path) -> str:
     digest = xxhash.xxh3_64()
     with file.open("rb") as stream:
-        while block := stream.read(1 << 22):
+        while block := stream.read(READ_BYTES):
             digest.update(block)
     return digest.hexdigest()
 
@@ -30,6 +31,8 @@ def read(folder: Path) -> dict[str, Any]:
 
 def verify(folder: Path, share: int = 0, shares: int = 1) -> None:
     """Ranks take a share of the files each."""
-    for name, expected in sorted(read(folder)["files"].items())[share::shares]:
-        if not (folder / name).is_file() or checksum(folder / name) != expected:
-            raise DamagedCheckpoint(f"{folder / name} is missing, or has changed since it was written.")
+    checksums = read(folder)["files"]
+    for name in sorted(checksums)[share::shares]:
+        file = folder / name
+        if not file.is_file() or checksum(file) != checksums[name]:
+            raise DamagedCheckpoint(f"{file} is missing, or has changed since it was written.")

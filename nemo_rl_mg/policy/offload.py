@@ -2,56 +2,67 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nemo_rl_mg.policy.host_copy import HostCopy
+from nemo_rl_mg.policy.messages import Part
 from nemo_rl_mg.policy.optimizer import Optimizer
+
+
+class _Offloaded(NamedTuple):
+    """A part's buffers, whose memory on the device has been freed."""
+
+    saved: list[Tensor]  # their contents are on the host
+    discarded: list[Tensor]
 
 
 class Offload:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self._optimizer, self._device = optimizer, device
-        self.copies: dict[str, HostCopy] = defaultdict(HostCopy)
-        # For each part that is on the host: the buffers that were saved, and those that were only freed.
-        self._away: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
+        self._optimizer = optimizer
+        self._device = device
+        self.copies: dict[Part, HostCopy] = defaultdict(HostCopy)
+        self._on_host: dict[Part, _Offloaded] = {}
 
-    def hold(self, parts: Sequence[str]) -> None:
+    def hold(self, parts: Sequence[Part]) -> None:
         """Have just these parts on the host. Gradients go with the optimizer, and come back as zeros."""
-        for part in self._away.keys() - set(parts):
-            self._bring_back(part)
-        for part in set(parts) - self._away.keys():
-            self._send_away(part)
+        for part in self._on_host.keys() - set(parts):
+            self._move_to_device(part)
+        for part in set(parts) - self._on_host.keys():
+            self._move_to_host(part)
         if self._device.type != "cpu":  # another process is about to ask for the memory
             torch.accelerator.synchronize()
             torch.accelerator.empty_cache()
 
-    def _send_away(self, part: str) -> None:
+    def _move_to_host(self, part: Part) -> None:
         weights = self._optimizer.weights()
         if part == "weights":
-            saved, freed = self._buffers(weights), []
+            saved = self._buffers(weights)
+            discarded = []
         else:
             self._optimizer.megatron.zero_grad()
             # In float32 the optimizer's master weights are the model's own.
-            saved = self._buffers(self._optimizer.state(), but_not=weights)
-            freed = self._buffers(self._optimizer.gradients(), but_not=weights)
+            saved = self._buffers(self._optimizer.state(), excluding=weights)
+            discarded = self._buffers(self._optimizer.gradients(), excluding=weights)
         self.copies[part].save(saved)
-        for buffer in saved + freed:
-            buffer.untyped_storage().resize_(0)
-        self._away[part] = saved, freed
+        for buffer in saved + discarded:
+            buffer.untyped_storage().resize_(0)  # every view keeps its shape, and works again once this is undone
+        self._on_host[part] = _Offloaded(saved, discarded)
 
-    def _bring_back(self, part: str) -> None:
-        saved, freed = self._away.pop(part)
-        for buffer in saved + freed:
+    def _move_to_device(self, part: Part) -> None:
+        saved, discarded = self._on_host.pop(part)
+        for buffer in saved + discarded:
             buffer.untyped_storage().resize_(len(buffer))
         self.copies[part].restore(saved)
-        for buffer in freed:
+        for buffer in discarded:
             buffer.zero_()
 
-    def _buffers(self, tensors: list[Tensor], but_not: Sequence[Tensor] = ()) -> list[Tensor]:
+    def _buffers(self, tensors: list[Tensor], excluding: Sequence[Tensor] = ()) -> list[Tensor]:
         """The whole of each one's memory on the device, once, as bytes."""
-        seen = {0} | {tensor.untyped_storage().data_ptr() for tensor in but_not}
+        seen = {tensor.untyped_storage().data_ptr() for tensor in excluding}
+        seen.add(0)  # the address of a storage that has no memory
         buffers = []
         for tensor in tensors:
             storage = tensor.untyped_storage()

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training.models.dist_utils import prepare_existing_model_chunks_for_distributed_training
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local
@@ -21,6 +21,8 @@ from nemo_rl_mg.models.experts import Read
 from nemo_rl_mg.models.model import Model, checkpoint_metadata
 from nemo_rl_mg.policy.host_state import HostState
 
+StateDict = dict[str, Any]  # Megatron's nested mapping, of sharded tensors or of their loaded values
+
 
 class Optimizer:
     """Each data-parallel rank has all the weights, and a share of the optimizer's state."""
@@ -28,47 +30,21 @@ class Optimizer:
     read: Read | None = None  # how an export gets a parameter's values, where the parameter does not hold them
 
     def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
-        self.model, self.options, self.updates_per_step = model, recipe.optimizer, recipe.train.updates_per_step
-        self.overlaps = recipe.parallel.overlap_communication and recipe.data_parallel * recipe.parallel.context > 1
+        self.model = model
+        self.options = recipe.optimizer
+        replicas = recipe.data_parallel * recipe.parallel.context
+        self.overlaps = recipe.parallel.overlap_communication and replicas > 1
         self.chunks = self._wrap(model, device)
-        # Without a count of tokens, so that it does not divide by one.
-        model.config.finalize_model_grads_func = lambda chunks, _, **more: finalize_model_grads(chunks, None, **more)
-        config = OptimizerConfig(
-            lr=self.options.lr,
-            min_lr=self.options.min_lr,
-            adam_beta1=self.options.beta1,
-            adam_beta2=self.options.beta2,
-            adam_eps=self.options.eps,
-            weight_decay=self.options.weight_decay,
-            bf16=model.config.bf16,
-            params_dtype=model.config.params_dtype,
-            use_distributed_optimizer=True,
-            overlap_param_gather=self.overlaps,
-        )
-        if self.options.on_host:
-            megatron_adam.install(always=True)  # Transformer Engine's has no CPU kernel
-        self.megatron = get_megatron_optimizer(config, self.chunks)
-        self.parts = [
-            part for part in getattr(self.megatron, "chained_optimizers", [self.megatron]) if not part.is_stub_optimizer
-        ]
+        model.config.finalize_model_grads_func = _finalize_gradients
+
+        self.megatron = self._build_megatron_optimizer()
+        # Megatron chains one for the dense weights and one for the experts. A stub has nothing to train.
+        chained = getattr(self.megatron, "chained_optimizers", [self.megatron])
+        self.parts = [part for part in chained if not part.is_stub_optimizer]
         self._host = HostState(self.parts, device) if self.options.on_host else None
+        self._schedule = self._build_schedule(recipe)
         self.updates = 0  # counts those that were skipped too
         self._is_gathered = True
-        steps = recipe.train.steps - recipe.algorithm.critic_warmup_steps
-        warmup = self.options.warmup_steps * self.updates_per_step
-        self._schedule = OptimizerParamScheduler(
-            self.megatron,
-            init_lr=self.options.warmup_start_lr,
-            max_lr=self.options.lr,
-            min_lr=self.options.min_lr,
-            lr_warmup_steps=warmup,
-            lr_decay_steps=max(steps * self.updates_per_step, warmup + 1),
-            lr_decay_style=self.options.schedule,
-            start_wd=self.options.weight_decay,
-            end_wd=self.options.weight_decay,
-            wd_incr_steps=sys.maxsize,
-            wd_incr_style="constant",
-        )
 
     def zero_gradients(self) -> None:
         for chunk in self.chunks:
@@ -78,20 +54,26 @@ class Optimizer:
     @torch.no_grad()
     def step(self) -> dict[str, float]:
         """Megatron's own step, except that it leaves the weights alone if the gradient is not finite."""
+        # The schedule follows from `updates`, which a loaded checkpoint may have changed.
         self._schedule.step(self.updates - self._schedule.num_steps)
         self.updates += 1
+
         with self._host.gradients_on_device() if self._host else nullcontext():
             self.megatron.prepare_grads()
-            is_finite = math.isfinite(norm := self.megatron.get_grad_norm())
-            for part in self.parts:
-                if is_finite and self.options.max_grad_norm and part.get_parameters():
-                    clip_grad_by_total_norm_fp32(part.get_parameters(), self.options.max_grad_norm, norm)
+            norm = self.megatron.get_grad_norm()
+            is_finite = math.isfinite(norm)
+            if is_finite and self.options.max_grad_norm:
+                self._clip_gradients(norm)
         if is_finite:
             self.megatron.step_with_ready_grads()
         if self._host:
-            self.megatron.zero_grad()
-        self._is_gathered = not self.overlaps
-        return {"grad_norm": float(norm), "lr": self._schedule.get_lr({}), "skipped_updates": float(not is_finite)}
+            self.megatron.zero_grad()  # frees the gradients' copies on the host
+        self._is_gathered = not self.overlaps  # with overlap, the next forward pass gathers the new weights
+        return {
+            "grad_norm": float(norm),
+            "lr": self._schedule.get_lr({}),
+            "skipped_updates": 0.0 if is_finite else 1.0,
+        }
 
     def finish_parameter_sync(self) -> None:
         """Before the weights are read or replaced: after a step, a rank has only its own share of the new ones."""
@@ -101,37 +83,97 @@ class Optimizer:
         self._is_gathered = True
 
     def weights(self, trained: bool = False) -> list[Tensor]:
-        """The tensors in which this rank keeps them."""
-        return [one for chunk in self.model.chunks for one in chunk.parameters() if one.requires_grad or not trained]
+        """The tensors in which this rank keeps them. With `trained`, not the frozen ones."""
+        weights = []
+        for chunk in self.model.chunks:
+            weights += [weight for weight in chunk.parameters() if weight.requires_grad or not trained]
+        return weights
 
     def gradients(self) -> list[Tensor]:
         return [weight.main_grad for weight in self.weights(trained=True)]  # type: ignore[attr-defined]
 
     def state(self) -> list[Tensor]:
         """The float32 weights, and the moments."""
-        masters = [local(master) for part in self.parts for master in part.get_parameters()]
-        return masters + [
-            one for part in self.parts for moments in part.optimizer.state.values() for one in moments.values()
-        ]
+        masters = []
+        moments = []
+        for part in self.parts:
+            masters += [local(master) for master in part.get_parameters()]
+            for of_parameter in part.optimizer.state.values():
+                moments += of_parameter.values()
+        return masters + moments
 
-    def to_save(self, is_loading: bool) -> dict[str, Any]:
+    def adam_steps(self) -> int:
+        """The count for Adam's bias correction. Unlike `updates`, it leaves out those that were skipped."""
+        steps = 0
+        for part in self.parts:
+            for group in part.param_groups:
+                steps = max(steps, int(group.get("step", 0)))
+        return steps
+
+    def set_adam_steps(self, steps: int) -> None:
+        for part in self.parts:
+            for group in part.param_groups:
+                group["step"] = steps
+
+    def to_save(self, is_loading: bool) -> StateDict:
         """This rank's part of a checkpoint."""
-        weights, state = self.model.sharded_weights(), {}
+        weights = self.model.sharded_weights()
+        state = {}
         for index, part in enumerate(self.parts):
             if not part.optimizer.state:  # it has not stepped yet
-                part.load_state_dict(part.state_dict())
-                for moments in part.optimizer.state.values():
-                    for moment in moments.values():
-                        moment.zero_()
+                _allocate_moments(part)
             state[index] = part.sharded_param_state_fully_reshardable(weights, is_loading, checkpoint_metadata())
         return {"model": weights, "optimizer": state}
 
-    def restore(self, loaded: dict[str, Any]) -> None:
+    def restore(self, loaded: StateDict) -> None:
         self.model.restore(loaded["model"])
         for index, part in enumerate(self.parts):
             part.load_parameter_state_from_fully_reshardable(loaded["optimizer"][index])
 
+    def _clip_gradients(self, norm: float) -> None:
+        for part in self.parts:
+            parameters = part.get_parameters()
+            if parameters:
+                clip_grad_by_total_norm_fp32(parameters, self.options.max_grad_norm, norm)
+
+    def _build_megatron_optimizer(self) -> MegatronOptimizer:
+        config = OptimizerConfig(
+            lr=self.options.lr,
+            min_lr=self.options.min_lr,
+            adam_beta1=self.options.beta1,
+            adam_beta2=self.options.beta2,
+            adam_eps=self.options.eps,
+            weight_decay=self.options.weight_decay,
+            bf16=self.model.config.bf16,
+            params_dtype=self.model.config.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=self.overlaps,
+        )
+        if self.options.on_host:
+            megatron_adam.install(always=True)  # Transformer Engine's has no CPU kernel
+        return get_megatron_optimizer(config, self.chunks)
+
+    def _build_schedule(self, recipe: ResolvedRecipe) -> OptimizerParamScheduler:
+        """A recipe counts in steps of the loop, and Megatron's schedule in updates."""
+        steps = recipe.train.steps - recipe.algorithm.critic_warmup_steps
+        total_updates = steps * recipe.train.updates_per_step
+        warmup_updates = self.options.warmup_steps * recipe.train.updates_per_step
+        return OptimizerParamScheduler(
+            self.megatron,
+            init_lr=self.options.warmup_start_lr,
+            max_lr=self.options.lr,
+            min_lr=self.options.min_lr,
+            lr_warmup_steps=warmup_updates,
+            lr_decay_steps=max(total_updates, warmup_updates + 1),  # Megatron wants it to outlast the warm-up
+            lr_decay_style=self.options.schedule,
+            start_wd=self.options.weight_decay,
+            end_wd=self.options.weight_decay,
+            wd_incr_steps=sys.maxsize,
+            wd_incr_style="constant",
+        )
+
     def _wrap(self, model: Model, device: torch.device) -> list[Any]:
+        """The model's chunks on the device, each in Megatron's DDP."""
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,
@@ -145,3 +187,16 @@ class Optimizer:
         if self.overlaps:
             model.config.no_sync_func = [chunk.no_sync for chunk in chunks] if len(chunks) > 1 else chunks[0].no_sync
         return list(chunks)
+
+
+def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **options: object) -> None:
+    """Megatron's, without the count of tokens, so that it does not divide by it: the loss has its own weights."""
+    finalize_model_grads(chunks, None, **options)
+
+
+def _allocate_moments(part: MegatronOptimizer) -> None:
+    """Megatron makes room for them when it loads a state, but does not zero it."""
+    part.load_state_dict(part.state_dict())
+    for moments in part.optimizer.state.values():
+        for moment in moments.values():
+            moment.zero_()

@@ -3,7 +3,6 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -23,14 +22,15 @@ class Routers:
     """
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.modules = [
-            module for chunk in model.chunks for module in chunk.modules() if isinstance(module, TopKRouter)
-        ]
+        self.modules: list[TopKRouter] = []
+        for chunk in model.chunks:
+            self.modules += [module for module in chunk.modules() if isinstance(module, TopKRouter)]
         self.experts = model.config.num_moe_experts if model.shape.experts else 0
+        # [2, layers, experts]: over this rank's tokens in this pass, each expert's routes and its summed scores.
         self._sums = torch.zeros(2, model.shape.layers, self.experts, dtype=torch.float64, device=device)
-        self._loss_weights: Tensor | None = None
-        self._current: Microbatch | None = None
-        self._recomputed: dict[Any, deque[Microbatch]] = defaultdict(deque)
+        self._loss_weights: Tensor | None = None  # [layers, experts]: the loss is their product with the summed scores
+        self._current: Microbatch | None = None  # only during a forward pass
+        self._awaiting_recompute: dict[TopKRouter, deque[Microbatch]] = defaultdict(deque)
         for router in self.modules:
             router.register_forward_pre_hook(self._before_routing)
             router.register_forward_hook(self._after_routing)
@@ -48,18 +48,23 @@ class Routers:
         self._loss_weights = None
         if aux_loss_coef and self.experts:
             routes, scores = self._totals()
-            shares, tokens = routes / routes.sum(1, keepdim=True), scores.sum(1, keepdim=True)
-            self._loss_weights = (aux_loss_coef * self.experts * shares / tokens).nan_to_num().float()
+            route_shares = routes / routes.sum(1, keepdim=True)
+            tokens = scores.sum(1, keepdim=True)  # a token's scores sum to 1
+            weights = aux_loss_coef * self.experts * route_shares / tokens
+            self._loss_weights = weights.nan_to_num().float()  # a dense layer's are 0 / 0
         self._sums.zero_()
-        self._recomputed.clear()
+        self._awaiting_recompute.clear()
 
     def metrics(self) -> dict[str, float]:
         if not self.experts:
             return {}
         routes, scores = self._totals()
-        if not (has_experts := routes.sum(1) > 0).any():
+        is_moe_layer = routes.sum(1) > 0
+        if not is_moe_layer.any():
             return {}
-        load, scores = routes[has_experts] / routes[has_experts].mean(1, keepdim=True), scores[has_experts]
+        routes = routes[is_moe_layer]
+        scores = scores[is_moe_layer]
+        load = routes / routes.mean(1, keepdim=True)  # 1 if it is even
         return {
             "expert_load_max": load.max().item(),
             "expert_load_min": load.min().item(),
@@ -68,36 +73,51 @@ class Routers:
         }
 
     def _totals(self) -> Tensor:
-        """[routes | scores, layers, experts]. No two ranks have the same token in the same layer."""
+        """`_sums` over all ranks. No two ranks have the same token in the same layer."""
         totals = self._sums.clone()
         torch.distributed.all_reduce(totals)
         return totals
 
-    def _before_routing(self, router: Any, inputs: tuple[Tensor, ...]) -> None:
+    def _before_routing(self, router: TopKRouter, inputs: tuple[Tensor, ...]) -> None:
         # Outside a forward pass, the layer is being recomputed. That goes through the micro-batches in the same order.
-        self._routing = microbatch = self._current or self._recomputed[router].popleft()
-        if self._current:
-            self._recomputed[router].append(microbatch)
-        if replay := router.router_replay:
-            replay.set_router_replay_action(None if microbatch.routes is None else RouterReplayAction.REPLAY_FORWARD)
-            if microbatch.routes is not None:
-                replay.target_topk_idx = own_tokens(microbatch.routes[:, :, router.layer_number - 1]).long()
+        if self._current is None:
+            self._routing = self._awaiting_recompute[router].popleft()
+        else:
+            self._routing = self._current
+            self._awaiting_recompute[router].append(self._current)
+
+        replay = router.router_replay
+        if replay is None:
+            return
+        routes = self._routing.routes
+        if routes is None:
+            replay.set_router_replay_action(None)
+        else:
+            replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+            replay.target_topk_idx = own_tokens(routes[:, :, router.layer_number - 1]).long()
 
     def _after_routing(
-        self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
+        self, router: TopKRouter, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
+        """Both outputs are [tokens, experts]."""
         probabilities, is_routed = output
+        layer = router.layer_number - 1
+        # Padding counts for nothing, and a shared prompt's token once for each of its sequences.
         counts = own_tokens(self._routing.counts)
+
+        # The router gives the scores of only the chosen experts, so all of them are computed again.
         with torch.set_grad_enabled(torch.is_grad_enabled() and self._loss_weights is not None):
             logits = router.gating(inputs[0]).flatten(0, -2).float()
             scores = logits.softmax(1) if router.score_function == "softmax" else logits.sigmoid()
-            scores = counts @ (scores / scores.sum(1, keepdim=True))
-        if self._current:
-            self._sums[:, router.layer_number - 1] += torch.stack([counts @ is_routed.float(), scores.detach()])
-        if self._loss_weights is not None and scores.requires_grad:
-            probabilities = MoEAuxLossAutoScaler.apply(
-                probabilities, scores @ self._loss_weights[router.layer_number - 1]
-            )
+            score_sums = counts @ (scores / scores.sum(1, keepdim=True))
+
+        if self._current is not None:  # a recomputed layer has been counted
+            route_counts = counts @ is_routed.float()
+            self._sums[:, layer] += torch.stack([route_counts, score_sums.detach()])
+        if self._loss_weights is not None and score_sums.requires_grad:
+            aux_loss = score_sums @ self._loss_weights[layer]
+            # The probabilities stay as they are, and their backward pass starts that of the loss.
+            probabilities = MoEAuxLossAutoScaler.apply(probabilities, aux_loss)
         return probabilities, is_routed
 
 

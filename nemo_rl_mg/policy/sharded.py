@@ -1,11 +1,11 @@
 """Megatron's FSDP: each data-parallel rank keeps a flat slice of every weight, gradient and moment."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -15,9 +15,22 @@ from torch import Tensor
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local, new_moments
 from nemo_rl_mg.models.model import Model
-from nemo_rl_mg.policy.optimizer import Optimizer
+from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
 
-Saved = dict[str, Any]
+
+@dataclass(frozen=True)
+class _SavedTensor:
+    """One tensor of a checkpoint: a parameter's weight, its float32 master weight, or one of its moments."""
+
+    name: str  # in the state dict
+    key: str  # in the checkpoint's files
+    entry: ShardedTensor | ShardedTensorFactory  # the parameter's own, which says how it lies in a checkpoint
+    local_slice: Tensor  # this rank's
+    owner: int  # the rank of the parameter's data-parallel group that writes and reads it whole
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.entry.data
 
 
 class ShardedOptimizer(Optimizer):
@@ -34,7 +47,9 @@ class ShardedOptimizer(Optimizer):
         self._fsdp.all_gather_pipeline.reset(preserve_non_fsdp_units=False)
 
     def read(self, parameter: Tensor) -> Tensor:
-        return self._whole(parameter, self._slice(parameter)) if parameter in self._masters else parameter
+        if parameter not in self._masters:  # a module's buffer, which FSDP leaves whole
+            return parameter
+        return self._whole(parameter, self._slice(parameter))
 
     def weights(self, trained: bool = False) -> list[Tensor]:
         groups = self._buffers.parameter_groups
@@ -43,64 +58,82 @@ class ShardedOptimizer(Optimizer):
     def gradients(self) -> list[Tensor]:
         return [group.main_grad_buffer.data for group in self._buffers.parameter_groups if group.main_grad_buffer]
 
-    def to_save(self, is_loading: bool) -> Saved:
-        saved: Saved = {"buffers": {name: part for name, part in self._parts.items() if part.data not in self._masters}}
-        for label, key, part, piece, owner in self._pieces():
-            is_mine = owner == self._group(part.data).rank()
-            whole = None if is_loading else self._whole(part.data, piece)
-            if is_mine:
-                data = torch.empty(part.data.shape, dtype=piece.dtype) if whole is None else whole.cpu()
-                dtype = {"dtype": piece.dtype} if isinstance(part, ShardedTensor) else {}
-                saved[label] = replace(part, key=key, data=data, replica_id=(0, 0, 0), **dtype)
+    def to_save(self, is_loading: bool) -> StateDict:
+        unsharded = {name: entry for name, entry in self._entries.items() if entry.data not in self._masters}
+        saved: StateDict = {"buffers": unsharded}
+        for tensor in self._saved_tensors():
+            # Every rank takes part in gathering a tensor, and only its owner keeps it.
+            whole = None if is_loading else self._whole(tensor.parameter, tensor.local_slice)
+            if tensor.owner != self._group(tensor.parameter).rank():
+                continue
+            dtype = tensor.local_slice.dtype
+            data = torch.empty(tensor.parameter.shape, dtype=dtype) if whole is None else whole.cpu()
+            # Megatron writes only the replica whose id is 0.
+            changes = {"key": tensor.key, "data": data, "replica_id": (0, 0, 0)}
+            if isinstance(tensor.entry, ShardedTensor):  # a factory has no dtype
+                changes["dtype"] = dtype
+            saved[tensor.name] = replace(tensor.entry, **changes)
         return saved
 
-    def restore(self, loaded: Saved) -> None:
-        for name, tensor in loaded.get("buffers", {}).items():
-            self._parts[name].data.copy_(tensor)
-        for label, _, part, piece, owner in self._pieces():
-            whole = torch.empty(part.data.numel(), dtype=piece.dtype, device=self._device)
-            if label in loaded:
-                whole.copy_(loaded[label].flatten())
-            dist.broadcast(whole, group=self._group(part.data), group_src=owner)
-            piece.copy_(whole[self._masters[part.data].megatron_fsdp_slice].view_as(piece))
+    def restore(self, loaded: StateDict) -> None:
+        for name, values in loaded.get("buffers", {}).items():
+            self._entries[name].data.copy_(values)
+        for tensor in self._saved_tensors():
+            whole = torch.empty(tensor.parameter.numel(), dtype=tensor.local_slice.dtype, device=self._device)
+            if tensor.name in loaded:  # only on its owner
+                whole.copy_(loaded[tensor.name].flatten())
+            dist.broadcast(whole, group=self._group(tensor.parameter), group_src=tensor.owner)
+            local_range = self._masters[tensor.parameter].megatron_fsdp_slice
+            tensor.local_slice.copy_(whole[local_range].view_as(tensor.local_slice))
 
-    def _pieces(self) -> list[tuple[str, str, Any, Tensor, int]]:
-        """Of each saved tensor: a name, its key, its parameter's entry, this rank's slice, and whose turn it is."""
-        pieces, state = [], self.parts[0].optimizer.state if self.parts else {}
-        for turn, (name, part) in enumerate(item for item in self._parts.items() if item[1].data in self._masters):
-            master, slices = self._masters[part.data], {"": self._slice(part.data)}
-            if part.data.requires_grad:
-                state[master] = state[master] or new_moments(master, self._device)
-                slices |= {
-                    f"optimizer.state.{kind}.": one for kind, one in ({"param": local(master)} | state[master]).items()
-                }
-            owner = turn % self._group(part.data).size()
-            pieces += [(prefix + name, prefix + part.key, part, piece, owner) for prefix, piece in slices.items()]
-        return pieces
+    def _saved_tensors(self) -> list[_SavedTensor]:
+        """In the same order on every rank, since each takes a collective."""
+        sharded = {name: entry for name, entry in self._entries.items() if entry.data in self._masters}
+        tensors = []
+        for number, (name, entry) in enumerate(sharded.items()):
+            parameter = entry.data
+            owner = number % self._group(parameter).size()
+            tensors.append(_SavedTensor(name, entry.key, entry, self._slice(parameter), owner))
+            if parameter.requires_grad:
+                for kind, local_slice in self._optimizer_state(parameter).items():
+                    prefix = f"optimizer.state.{kind}."
+                    tensors.append(_SavedTensor(prefix + name, prefix + entry.key, entry, local_slice, owner))
+        return tensors
+
+    def _optimizer_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        """This rank's slices of the master weight and the moments, by Megatron's names for them."""
+        master = self._masters[parameter]
+        state = self.parts[0].optimizer.state
+        if not state[master]:  # it has not stepped yet
+            state[master] = new_moments(master, self._device)
+        return {"param": local(master), **state[master]}
 
     def _weight_buffer(self, parameter: Tensor) -> Any:
-        return self._buffers.parameter_groups[self._buffers.param_to_param_group[parameter]].model_weight_buffer
+        group_number = self._buffers.param_to_param_group[parameter]
+        return self._buffers.parameter_groups[group_number].model_weight_buffer
 
-    def _group(self, parameter: Tensor) -> Any:
+    def _group(self, parameter: Tensor) -> dist.ProcessGroup:
         return self._weight_buffer(parameter).data_parallel_group
 
     def _slice(self, parameter: Tensor) -> Tensor:
         buffer = self._weight_buffer(parameter)
         return buffer.get_item(buffer.param_idx[parameter], only_shard=True)
 
-    def _whole(self, parameter: Tensor, piece: Tensor) -> Tensor:
+    def _whole(self, parameter: Tensor, local_slice: Tensor) -> Tensor:
         """The slices are uneven, and many are empty, so they are summed and not gathered."""
-        whole = torch.zeros(parameter.numel(), dtype=piece.dtype, device=self._device)
-        whole[self._masters[parameter].megatron_fsdp_slice] = piece.detach().flatten()
+        whole = torch.zeros(parameter.numel(), dtype=local_slice.dtype, device=self._device)
+        whole[self._masters[parameter].megatron_fsdp_slice] = local_slice.detach().flatten()
         dist.all_reduce(whole, group=self._group(parameter))
         return whole.view(parameter.shape)
 
     def _wrap(self, model: Model, device: torch.device) -> list[Any]:
-        (chunk,), self._device = model.chunks, device
+        """The model's one chunk on the device, in Megatron's FSDP."""
+        (chunk,) = model.chunks
+        self._device = device
         megatron_adam.install(always=True)  # whose moments are plain slices
         for parameter in chunk.to(device).parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        self._parts = model.sharded_weights()[0]  # while the parameters are plain tensors
+        self._entries = model.sharded_weights()[0]  # while the parameters are plain tensors
         config = DistributedDataParallelConfig(
             use_megatron_fsdp=True,
             data_parallel_sharding_strategy="optim_grads_params",
@@ -113,6 +146,8 @@ class ShardedOptimizer(Optimizer):
         groups = ProcessGroupCollection.use_mpu_process_groups()
         wrapped = FullyShardedDataParallel(model.config, config, chunk, device=device, pg_collection=groups)
         model.config.no_sync_func = wrapped.no_sync
-        self._fsdp, self._buffers = wrapped.module, wrapped.param_and_grad_buffer
+        self._fsdp = wrapped.module
+        self._buffers = wrapped.param_and_grad_buffer
+        # From each of the model's parameters to the optimizer's float32 one, of which this rank has a slice.
         self._masters = {master.orig_param: master for _, master in self._buffers.optimizer_named_parameters}
         return [wrapped]

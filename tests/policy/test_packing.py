@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from benchmarks.packing import long_tailed, quality
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.policy.packing import plan_microbatches
-from nemo_rl_mg.policy.sharing import shared_lengths
+from nemo_rl_mg.policy.prefixes import shared_prompts
 
 
 @given(
@@ -42,5 +42,5 @@ def test_packs_of_long_tailed_lengths_are_full_and_ranks_are_even():
 
 def test_only_equal_prompts_of_one_group_are_shared():
     prompts = [[1, 2, 3], [1, 2, 3], [1, 9, 3], [1, 2], [1, 2, 3], [1, 2, 3]]
-    leaders, lengths = shared_lengths(Batch.from_sequences(prompts, [[4]] * 5 + [[]], torch.tensor([7, 7, 7, 7, 2, 7])))
+    leaders, lengths = shared_prompts(Batch.from_sequences(prompts, [[4]] * 5 + [[]], torch.tensor([7, 7, 7, 7, 2, 7])))
     assert (leaders.tolist(), lengths.tolist()) == ([0, 0, 0, 0, 4, 0], [3, 3, 0, 0, 3, 0])

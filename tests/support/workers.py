@@ -40,7 +40,7 @@ class Rank:
         if "loss_weights" not in batch:
             tokens = len(batch.sequence_of_token)
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
-        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard()[0]]
+        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard().dp_rank]
         return [batch.select(torch.tensor(bin_, dtype=torch.long)) for bin_ in bins]
 
     def logprobs(self, batch, reference=False, unfiltered=False):
@@ -54,7 +54,8 @@ class Rank:
         return result.cpu()
 
     def update(self, batch, loss=oracle.plain_loss, **scoring):
-        return self.worker.update(self.share(batch), loss, scoring)
+        result = self.worker.update(self.share(batch), loss, scoring)
+        return result.metrics | {"sums": result.sums}
 
     def weights(self):
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.weights()}
