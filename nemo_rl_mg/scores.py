@@ -18,7 +18,7 @@ class Scores(NamedTuple):
 
     @property
     def values(self) -> Tensor:
-        """The first field, for code that keeps a critic's values in a `Scores`. The workers use `CriticValues`."""
+        """A released name for `logprobs`, kept for users' code. A critic gives `CriticValues`."""
         return self.logprobs
 
     def map(self, function: Callable[..., Tensor], *others: "Scores") -> "Scores":

@@ -16,7 +16,7 @@ LOWEST_SHIFTED = -60.0  # lower ones add nothing, and would make denormal number
 
 
 class Cut(NamedTuple):
-    """A filter's threshold: a token is kept if its logit is above `value`, or equal to it in `column` or a later one."""
+    """A filter's threshold: a token is kept if its logit is above `value`, or equal to it from `column` on."""
 
     value: Tensor
     column: Tensor

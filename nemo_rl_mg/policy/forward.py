@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
@@ -21,12 +21,11 @@ from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.scores import CriticValues, Scores
 
 Output = Scores | CriticValues
-Result = TypeVar("Result")
 # From a micro-batch's output: the loss to differentiate, and anything else to hand back.
-LossFunction = Callable[[Output, Batch], tuple[Tensor, Result]]
+type LossFunction[Result] = Callable[[Output, Batch], tuple[Tensor, Result]]
 
 
-def run_schedule(
+def run_schedule[Result](
     chunks: list[nn.Module],
     routers: Routers,
     microbatches: list[Microbatch],

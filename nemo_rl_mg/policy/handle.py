@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,7 @@ from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import shape_of
 from nemo_rl_mg.policy import launch, manifest, microbatch
-from nemo_rl_mg.policy.messages import Loss, Shard
+from nemo_rl_mg.policy.messages import NO_FILTER, Loss, Shard
 from nemo_rl_mg.resolve.recipe import resolve
 
 Folder = str | os.PathLike[str]
@@ -73,7 +73,7 @@ class Policy:
 
         With `unfiltered`, under the temperature alone. With `reference`, under that and the initial weights.
         """
-        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
+        options: Mapping[str, Any] = NO_FILTER if reference or unfiltered else {}
         return self.scores(batch, reference=reference, top_ids=None, **options).logprobs
 
     def scores(self, batch: Batch, *, reference: bool = False, **options: Any) -> Scores:

@@ -33,6 +33,10 @@ class ScoringOptions(TypedDict, total=False):
     float32: bool
 
 
+# The temperature alone, under which a KL term compares the policy with the reference.
+NO_FILTER = ScoringOptions(top_k=None, top_p=1.0, kept_ids=None)
+
+
 @dataclass(frozen=True)
 class Shard:
     """A rank's data-parallel shard. All ranks of a shard get the same micro-batches, and one returns the results."""

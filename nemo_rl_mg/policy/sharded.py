@@ -69,7 +69,7 @@ class ShardedOptimizer(Optimizer):
             dtype = tensor.local_slice.dtype
             data = torch.empty(tensor.parameter.shape, dtype=dtype) if whole is None else whole.cpu()
             # Megatron writes only the replica whose id is 0.
-            changes = {"key": tensor.key, "data": data, "replica_id": (0, 0, 0)}
+            changes: dict[str, Any] = {"key": tensor.key, "data": data, "replica_id": (0, 0, 0)}
             if isinstance(tensor.entry, ShardedTensor):  # a factory has no dtype
                 changes["dtype"] = dtype
             saved[tensor.name] = replace(tensor.entry, **changes)

@@ -20,7 +20,7 @@ from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.models.peft_folder import write_adapter
 from nemo_rl_mg.policy import checkpoint
 from nemo_rl_mg.policy.flops import FlopsCounter, peak_flops
-from nemo_rl_mg.policy.forward import LossFunction, Output, Result, run_schedule
+from nemo_rl_mg.policy.forward import LossFunction, Output, run_schedule
 from nemo_rl_mg.policy.messages import CriticLoss, LayerOutput, Loss, Part, ScoringOptions, Shard, UpdateResult
 from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
 from nemo_rl_mg.policy.offload import Offload
@@ -209,7 +209,7 @@ class PolicyWorker:
         context_rank = parallel_state.get_context_parallel_rank()
         return [lay_out(batch, self.recipe, context_rank, self.device) for batch in batches]
 
-    def _run(
+    def _run[Result](
         self,
         microbatches: list[Microbatch],
         loss_function: LossFunction[Result],

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import choice, filters, logprobs, passes, token_logprobs
@@ -40,6 +41,23 @@ def test_no_tensor_of_tokens_by_vocabulary_is_kept(options):
         part for value in held for part in (value if isinstance(value, tuple) else [value]) if torch.is_tensor(part)
     ]
     assert sum(tensor.untyped_storage().nbytes() for tensor in saved) < 256 * 4096 * 4 / 10
+
+
+def test_neither_pass_holds_more_than_a_chunk_of_logits(monkeypatch):
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if torch.is_tensor(result):
+                sizes.append(result.untyped_storage().nbytes())
+            return result
+
+    sizes = []
+    chunk_bytes = 256 * 4096 * 4 // 8
+    monkeypatch.setattr(logprobs, "CHUNK_BYTES", chunk_bytes)
+    hidden, weight = torch.randn(256, 4, requires_grad=True), torch.randn(4096, 4, requires_grad=True)
+    with Recording():
+        token_logprobs(hidden, weight, torch.zeros(256, dtype=torch.long)).logprobs.sum().backward()
+    assert max(sizes) == chunk_bytes
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from nemo_rl_mg.algorithms.loss import policy_loss, value_loss
 from nemo_rl_mg.config.algorithm import Algorithm
 from tests.support import oracle
 from tests.support.models import VOCAB
-from tests.support.workers import on_ranks, recipe_for
+from tests.support.ranks import run_ranks
+from tests.support.workers import Rank, on_ranks, recipe_for
 
 CASES = pytest.mark.parametrize(
     ("family", "layout"),
@@ -86,6 +87,25 @@ def test_a_critic_has_the_gradient_of_the_clipped_value_loss(small_model, family
 
     found = on_ranks(recipe_for(small_model(family), layout), gradients, "critic")
     oracle.assert_same_tensors(found, expected | {"weight": weight.grad, "bias": bias.grad}, 1e-4)
+
+
+def test_one_rank_of_a_critic_returns_a_value_for_each_response_token(small_model):
+    folder, batch = small_model("llama"), oracle.random_batch()
+    head = {"weight": noise(1, 64) / 8, "bias": noise(1)}
+    hidden = oracle.outputs(oracle.load(folder).base_model, batch).detach()
+    expected = hidden @ head["weight"][0] + head["bias"]
+    recipe = recipe_for(folder, "context=2")
+
+    def values():
+        rank = Rank(recipe, "critic")
+        rank.worker.model.chunks[0].output_layer.load_state_dict(head)
+        share = rank.share(batch.with_token_fields(slot=torch.arange(batch.response_tokens)))
+        return rank.worker.values(share), torch.cat([part["slot"] for part in share])
+
+    (found, slots), (of_other_rank, _) = run_ranks(2, values)
+    assert found._fields == ("values",)
+    torch.testing.assert_close(found.values, expected[slots], atol=1e-4, rtol=0)
+    assert of_other_rank is None
 
 
 @pytest.mark.parametrize("layout", ["tensor=2 pipeline=2", "data=2 fully_sharded=true"])

@@ -13,7 +13,7 @@ FIELDS = ("logprobs", "unfiltered", "entropy", "top_logprobs")
 
 
 @dataclass
-class RewardInput:
+class Case:
     kind: str
     hidden: torch.Tensor
     weight: torch.Tensor
@@ -47,7 +47,7 @@ def make_case(seed, ranks, half=torch.bfloat16):
         hidden, weight, options["float32"] = hidden.to(half), weight.to(half), choose([False, False, True])
     likeliest = (hidden.float() @ weight[:vocab].float().T).argmax(1)
     targets = torch.randint(vocab, (tokens,), generator=generator)
-    return RewardInput(kind, hidden, weight, likeliest.where(torch.arange(tokens) % 2 == 0, targets), options)
+    return Case(kind, hidden, weight, likeliest.where(torch.arange(tokens) % 2 == 0, targets), options)
 
 
 def kept_by_sorting(logits, top_k, top_p):

@@ -4,6 +4,7 @@ import torch
 
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.policy import microbatch
+from nemo_rl_mg.policy.messages import NO_FILTER
 from nemo_rl_mg.resolve.recipe import resolve
 from tests.support import oracle
 from tests.support.ranks import run_ranks
@@ -45,7 +46,7 @@ class Rank:
 
     def logprobs(self, batch, reference=False, unfiltered=False):
         share = self.share(batch.with_token_fields(slot=torch.arange(batch.response_tokens)))
-        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
+        options = NO_FILTER if reference or unfiltered else {}
         scores, result = self.worker.scores(share, reference, options), torch.zeros(batch.response_tokens)
         if scores is not None:
             result[torch.cat([part["slot"] for part in share])] = scores.logprobs
