@@ -4,6 +4,7 @@ import torch
 
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.policy import microbatch
+from nemo_rl_mg.policy.messages import NO_FILTER
 from nemo_rl_mg.resolve.recipe import resolve
 from tests.support import oracle
 from tests.support.ranks import run_ranks
@@ -40,12 +41,12 @@ class Rank:
         if "loss_weights" not in batch:
             tokens = len(batch.sequence_of_token)
             batch = batch.with_token_fields(loss_weights=torch.ones(tokens) / tokens)
-        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard()[0]]
+        bins = microbatch.plan(batch, self.recipe, self.worker.model.shape)[self.worker.shard().dp_rank]
         return [batch.select(torch.tensor(bin_, dtype=torch.long)) for bin_ in bins]
 
     def logprobs(self, batch, reference=False, unfiltered=False):
         share = self.share(batch.with_token_fields(slot=torch.arange(batch.response_tokens)))
-        options = {"top_k": None, "top_p": 1.0, "kept_ids": None} if reference or unfiltered else {}
+        options = NO_FILTER if reference or unfiltered else {}
         scores, result = self.worker.scores(share, reference, options), torch.zeros(batch.response_tokens)
         if scores is not None:
             result[torch.cat([part["slot"] for part in share])] = scores.logprobs
@@ -54,7 +55,8 @@ class Rank:
         return result.cpu()
 
     def update(self, batch, loss=oracle.plain_loss, **scoring):
-        return self.worker.update(self.share(batch), loss, scoring)
+        result = self.worker.update(self.share(batch), loss, scoring)
+        return result.metrics | {"sums": result.sums}
 
     def weights(self):
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.weights()}
