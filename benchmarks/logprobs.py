@@ -132,7 +132,7 @@ def run(rank, options, store):
     }
     report = partial(print, flush=True) if rank == 0 else lambda _: None
     report(
-        "| RewardInput | Seconds | Times as fast | Over its products | Extra MiB | Of the baseline's |\n|---|---|---|---|---|---|"
+        "| Case | Seconds | Times as fast | Over its products | Extra MiB | Of the baseline's |\n|---|---|---|---|---|---|"
     )
     for name, (mine, theirs, backward) in list(cases.items())[options.first : options.last]:
         functions = partial(ours, **mine), partial(products, buffer=buffer, backward=backward), partial(plain, **theirs)

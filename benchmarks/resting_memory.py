@@ -26,10 +26,10 @@ def live_bytes():
 
 if __name__ == "__main__":
     batch, first = Batch.from_sequences([[1, 2, 3]] * 2, [[4, 5], [6, 7]]), None
-    print("| RewardInput | MiB on the fullest rank | Over the first row |\n|---|---|---|")
+    print("| Case | MiB on the fullest rank | Over the first row |\n|---|---|---|")
     for name, overrides in CASES.items():
         with Policy("quickstart", ["cluster.device=cpu", "model.dtype=bfloat16", *overrides]) as policy:
             policy.update(batch, lambda scores, _: -scores.logprobs)
-            size = max(policy.workers.run(live_bytes))
+            size = max(policy.workers.call(lambda _: live_bytes()))
         first = first or size
         print(f"| {name} | {size / 2**20:.0f} | {size / first:.0%} |", flush=True)

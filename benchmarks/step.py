@@ -177,7 +177,7 @@ if __name__ == "__main__":
         run_trl(options.data, *options.as_trl, options.steps)
     else:
         print(
-            "| RewardInput | Seconds | TRL's | Times as fast | Peak GiB | TRL's | Update's share of the matrix rate |\n|---|---|---|---|---|---|---|"
+            "| Case | Seconds | TRL's | Times as fast | Peak GiB | TRL's | Update's share of the matrix rate |\n|---|---|---|---|---|---|---|"
         )
         for row in options.rows:
             compare(

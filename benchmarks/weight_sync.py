@@ -3,6 +3,7 @@
 Run: python -m benchmarks.weight_sync [key=value ...]
 """
 
+import itertools
 import sys
 import tempfile
 import time
@@ -11,11 +12,11 @@ from pathlib import Path
 import torch
 
 from nemo_rl_mg import Policy, load_recipe
-from nemo_rl_mg.distributed.cluster import Cluster
+from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.groups import standalone_group
-from nemo_rl_mg.distributed.workers import WorkerGroup, wait
-from nemo_rl_mg.inference.generator import Generator
+from nemo_rl_mg.distributed.workers import run_in
 from nemo_rl_mg.resolve.recipe import resolve
+from nemo_rl_mg.weight_sync.manager import engines_beside
 from tests.support.models import save_model
 
 SIZES = {"hidden_size": 1024, "moe_intermediate_size": 256, "num_experts": 64, "num_hidden_layers": 5, "head_dim": 64}
@@ -40,14 +41,19 @@ def seconds(function):
 
 
 def measure(recipe, size):
-    with Cluster(recipe) as cluster, Generator(cluster, set()) as generator, Policy(recipe, cluster=cluster) as policy:
-        generator.wait_until_started()
-        pair = WorkerGroup([policy.workers[0], generator.workers[0]])
+    with Policy(recipe) as policy, engines_beside(policy, stop_ids=set()) as weight_sync:
+        pair = [policy.workers.processes[0], weight_sync.engines.workers.processes[0]]
+        store = policy.cluster.store
+        versions = itertools.count()
+
+        def whole():
+            weight_sync.send_weights(next(versions))
+            weight_sync.engines.pause()
 
         def bare():
-            wait(pair.submit("run", broadcast, [(recipe, cluster.store, rank, size) for rank in range(2)]))
+            wait(run_in(pair, lambda rank: broadcast(recipe, store, rank, size)))
 
-        rounds = [(seconds(lambda: generator.load_from(policy.workers, 0)), seconds(bare)) for _ in range(9)]
+        rounds = [(seconds(whole), seconds(bare)) for _ in range(9)]
     sync, floor = torch.tensor(rounds[2:]).median(0).values.tolist()
     print(
         f"{size / 1e9:.2f} GB: the sync takes {sync:.2f} s, and a bare broadcast {floor:.2f} s: {sync / floor:.2f} times as long"

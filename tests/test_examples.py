@@ -49,6 +49,15 @@ def test_the_example_of_a_whole_loop_learns_in_under_fifty_lines(tmp_path):
     assert (tmp_path / "dpo-model/model.safetensors").exists()
 
 
+def test_the_example_of_a_whole_grpo_loop_learns(tmp_path):
+    example = DOCS.parent / "recipes/examples/own_grpo.py"
+    output = subprocess.check_output([sys.executable, example, "grpo-small-hybrid-cpu"], cwd=tmp_path, text=True)
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
+    print(rewards)
+    assert rewards[0] < 0.15 and rewards[-1] > 0.5
+    assert (tmp_path / "grpo-model/model.safetensors").exists()
+
+
 def test_the_tutorials_commands_run(tmp_path):
     script = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@"; }}\n' + "".join(blocks("tutorial.md", "bash"))
     script = script.replace("train quickstart", "train quickstart train.steps=1 validation.max_prompts=2")

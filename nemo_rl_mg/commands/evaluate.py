@@ -16,7 +16,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.inference.pool import EnginePool, start_engines
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.resolve.recipe import resolve, resolve_roles
+from nemo_rl_mg.resolve.recipe import longest_prompt, resolve, resolve_roles
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.demonstrations import demonstration
 from nemo_rl_mg.rollout.episodes import Episodes
@@ -80,7 +80,7 @@ def _roll_out(
         with terminal.stage(f"Starting the generator ({recipe.generation.backend} on {recipe.cluster.device})"):
             engines.wait_until_started()
         engines.resume()
-        episodes = Episodes(recipe, chat, rewards, engines)
+        episodes = Episodes(recipe, chat, rewards, engines, longest_prompt(recipe))
         with terminal.stage(f"Sampling for {len(prompts)} prompts"):
             return engines.run(episodes.roll_out_validation(prompts, step), recover=lambda: _restart_dead(engines))
 
@@ -92,7 +92,7 @@ def _restart_dead(engines: EnginePool) -> None:
 
 
 def _step_of_export(recipe: ResolvedRecipe) -> int:
-    """A validation's seeds depend on its step. A run's export has its step in a file beside it; any other model has 0."""
+    """A validation's seeds depend on its step. A run's export has its step in a file beside it."""
     model = Path(recipe.model.name).resolve()
     record = model.parent / "hf.json"
     if model.name == "hf" and record.exists():

@@ -41,6 +41,9 @@ class Row:
 class DecodeBatch:
     """Its rows have the same sampling settings. Making one runs the prefill, once for each distinct prompt."""
 
+    _positions: Tensor  # [rows, tokens], of the last forward pass
+    _hidden: Tensor  # [rows, H], from which the next tokens are sampled
+
     def __init__(self, model: PreTrainedModel, rows: list[Row], stop_ids: set[int], recipe: ResolvedRecipe) -> None:
         self._model = model
         self._stop_ids = stop_ids

@@ -1,4 +1,4 @@
-"""All the engine's replicas, as one. Requests are coroutines on a thread of their own, so they go on during training."""
+"""All the engine's replicas, as one. Requests are coroutines on their own thread, so they go on during training."""
 
 import asyncio
 import logging

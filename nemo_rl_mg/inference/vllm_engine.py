@@ -32,7 +32,7 @@ def engine_arguments(recipe: ResolvedRecipe, folder: Path, reads_weights: bool =
     generation = recipe.generation
     longest_prompt = recipe.data.max_prompt_tokens
     is_hybrid = shape_of(recipe).is_hybrid
-    arguments = {
+    arguments: dict[str, Any] = {
         "model": str(folder),
         "load_format": "auto" if reads_weights else "dummy",  # in a run, the trainer sends the first weights too
         "dtype": recipe.model.dtype,

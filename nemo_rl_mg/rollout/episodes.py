@@ -5,7 +5,6 @@ import asyncio
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.prompts import Prompt
-from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rewards.calling import RewardInput
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.conversation import Conversations
@@ -16,14 +15,16 @@ from nemo_rl_mg.rollout.samples import Sample
 
 
 class Episodes:
-    def __init__(self, recipe: ResolvedRecipe, chat: Chat, rewards: RewardPool, engines: Engines) -> None:
+    def __init__(
+        self, recipe: ResolvedRecipe, chat: Chat, rewards: RewardPool, engines: Engines, longest_prompt: int
+    ) -> None:
         self.engines = engines
         self._recipe = recipe
         self._chat = chat
         self._rewards = rewards
         self._sampler = Sampler(engines, recipe.train.seed)
         environment = load_environment(recipe)
-        self._conversations = Conversations(recipe, chat, environment, longest_prompt(recipe)) if environment else None
+        self._conversations = Conversations(recipe, chat, environment, longest_prompt) if environment else None
 
     async def roll_out_group(self, prompt: Prompt, validation_step: int | None = None) -> list[Sample]:
         """For training, or for the validation after this step."""

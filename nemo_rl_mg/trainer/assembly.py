@@ -9,6 +9,7 @@ from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.inference.pool import start_engines
 from nemo_rl_mg.policy.launch import begin_imports
+from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.demonstrations import Demonstrations
 from nemo_rl_mg.rollout.episodes import Episodes
@@ -82,7 +83,7 @@ def assemble(
 
         source: Rollouts | Demonstrations
         if engines:
-            episodes = Episodes(recipe, inputs.chat, rewards, engines)
+            episodes = Episodes(recipe, inputs.chat, rewards, engines, longest_prompt(recipe))
             scheduler = RolloutScheduler(recipe, episodes, inputs.train, saver.position)
             source = Rollouts(WeightSyncManager(models.policy, engines), episodes, scheduler)
         else:

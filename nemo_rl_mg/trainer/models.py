@@ -26,7 +26,7 @@ class Models:
         return {"policy": self.policy}
 
     def score(self, batch: Batch) -> Batch:
-        """Add what the loss needs from before the update. Each field costs a forward pass, and plain GRPO needs none."""
+        """Add what the loss needs from before the update. Each field costs a forward pass. Plain GRPO needs none."""
         recipe = self.policy.recipe
         fields = {}
         if needs_old_pass(recipe):

@@ -72,9 +72,8 @@ class Receiver:
     def _tick_off(self, tensors: list[TensorMetadata]) -> None:
         for tensor in tensors:
             if self._missing.pop(tensor.name, None) != tensor.shape:
-                raise RunError(
-                    f"The engine was sent {tensor.name} as {list(tensor.shape)}: twice, misshapen, or not of this model."
-                )
+                sent = f"{tensor.name} as {list(tensor.shape)}"
+                raise RunError(f"The engine was sent {sent}: twice, misshapen, or not of this model.")
 
     def _load_in_flight(self) -> None:
         self._in_flight.wait()

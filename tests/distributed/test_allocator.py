@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_mg.distributed.allocator import no_expandable_segments
-from nemo_rl_mg.weight_sync.transport import Sender
+from nemo_rl_mg.weight_sync.sender import Sender
 
 OTHERS = "max_split_size_mb:64,roundup_power2_divisions:[256:1,>:2]"
 read_settings = torch._C._accelerator_getAllocatorSettings
@@ -41,9 +41,10 @@ def test_only_the_buckets_are_allocated_without_expandable_segments(set_settings
             during_export.append(read_settings())
             yield name, torch.ones(100)
 
-    sender = Sender(weights, torch.device("cpu"), 512, None)
+    sender = Sender(weights, torch.device("cpu"), 512)
+    sender.begin()
     with Allocations() as allocations:
-        while sender.send():
+        while sender.send_next():
             pass
     assert allocations.settings == [f"expandable_segments:False,{OTHERS}"] * 2
     assert during_export == [users] * 3

@@ -14,7 +14,8 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 import ray
 from nemo_rl_mg.compat import ray_loopback, ray_reaper
-from nemo_rl_mg.distributed.host import Host
+from nemo_rl_mg.distributed.actor import WorkerActor
+from nemo_rl_mg.distributed.heartbeat import Deadlines
 
 def open_sockets():
     Listener().close()  # as multiprocessing's resource sharer does
@@ -23,8 +24,8 @@ def open_sockets():
 
 with ray_reaper.scratch_folder() as scratch:
     ray_loopback.start(scratch, num_cpus=1, num_gpus=0)
-    host = ray.remote(Host).remote({}, Path(sys.argv[1]), b"key", 1)
-    assert ray.get(host.run.remote(open_sockets)) == os.environ["TMPDIR"]
+    actor = ray.remote(WorkerActor).remote({}, Path(sys.argv[1]), b"key", Deadlines(60, None))
+    assert ray.get(actor.run.remote(open_sockets)) == os.environ["TMPDIR"]
     ray.shutdown()
 assert not scratch.exists()
 """

@@ -16,9 +16,9 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.kernels import token_logprobs
-from nemo_rl_mg.rollout.episodes import request_seed
+from nemo_rl_mg.rollout.sampler import request_seed
 from tests.support import engines, oracle
-from tests.support.engines import generate, sync, worker_for
+from tests.support.engines import decode, generate, sync, worker_for
 from tests.support.models import MODELS
 from tests.support.workers import on_ranks, recipe_for
 
@@ -113,9 +113,10 @@ def test_a_missing_or_misshapen_tensor_is_named_and_the_engine_will_not_generate
         for wrong in ({key: value for key, value in weights.items() if key != name}, weights | {name: torch.ones(1)}):
             with pytest.raises(RunError, match=name):
                 sync(worker, wrong)
-            assert generate(worker, PROMPTS) == []
+            with pytest.raises(RunError, match="before all of its weights had arrived"):
+                generate(worker, PROMPTS)
         sync(worker, weights)
-        assert len(worker.advance([], 10_000)) == 2 * len(PROMPTS)
+        assert len(decode(worker, [])) == 2 * len(PROMPTS)
         worker.engine.begin_load()
         worker.engine.load(item for item in weights.items() if item[0] != "model.norm.weight")
         with pytest.raises(RunError, match=r"model.norm.weight was not loaded"):
@@ -131,9 +132,9 @@ def test_nothing_cached_outlives_its_weights_even_in_flight(apart, small_model, 
 
     def sync_midway():
         worker = worker_for(recipe)
-        early = worker.advance(engines.requests_for(prompts), 4)
+        early = decode(worker, engines.requests_for(prompts), steps=4)
         sync(worker, oracle.read_weights(other), version=1)
-        return early + worker.advance([], 10_000), generate(worker, prompts)
+        return early + decode(worker, []), generate(worker, prompts)
 
     during, after = apart(sync_midway)
     versions = joined(during, "versions")
@@ -141,6 +142,26 @@ def test_nothing_cached_outlives_its_weights_even_in_flight(apart, small_model, 
     wanted = np.where(versions, scored(other, prompts, during), scored(recipe.model.name, prompts, during))
     np.testing.assert_allclose(joined(during), wanted, atol=1e-4)
     np.testing.assert_allclose(joined(after), scored(other, prompts, after), atol=1e-4)
+
+
+@pytest.mark.parametrize(("backend", "family"), BOTH)
+def test_cancelled_requests_give_nothing_and_leave_the_others_right(apart, small_model, backend, family):
+    recipe = recipe_on(backend, folder := small_model(family))
+
+    def cancel_some():
+        worker, requests = worker_for(recipe), engines.requests_for(PROMPTS)
+        worker.engine.add(requests)
+        worker.engine.cancel([requests[0].id, -1])  # before it starts, and one that there never was
+        early = decode(worker, [], steps=1)
+        running = [request.id for request in requests[1:] if request.id not in [one.id for one in early]]
+        worker.engine.cancel(running[::2])
+        places = {request.id: place for place, request in enumerate(requests)}
+        late = decode(worker, [])
+        assert [one.id for one in late] == running[1::2]
+        return [PROMPTS[places[one.id]] for one in late], late
+
+    prompts, completions = apart(cancel_some)
+    np.testing.assert_allclose(joined(completions), scored(folder, prompts, completions), atol=1e-4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -283,7 +304,7 @@ def test_greedy_validation_takes_the_same_tokens_from_an_engine_that_returns_sam
 
     def validate(worker):
         requests = [replace(one, sampling=greedy, is_trained=False) for one in engines.requests_for(PROMPTS)]
-        return sorted(worker.advance(requests, 10_000), key=lambda completion: completion.id)
+        return decode(worker, requests)
 
     def both_ways():
         worker = worker_for(recipe)

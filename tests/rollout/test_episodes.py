@@ -13,11 +13,12 @@ from nemo_rl_mg.config.resolved import ResolvedScoring
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompts
-from nemo_rl_mg.inference.protocol import Completion
+from nemo_rl_mg.inference.requests import Completion
 from nemo_rl_mg.rewards.pool import RewardPool
-from nemo_rl_mg.rollout.episodes import Episodes, load_environment
+from nemo_rl_mg.rollout.environment import load_environment
+from nemo_rl_mg.rollout.episodes import Episodes
 from nemo_rl_mg.rollout.samples import to_batch
-from nemo_rl_mg.rollout.scheduler import Rollouts
+from nemo_rl_mg.rollout.scheduler import RolloutScheduler
 from nemo_rl_mg.rollout.tool_calls import ToolCall, read_tool_calls
 from tests.support.models import save_tokenizer
 
@@ -65,14 +66,14 @@ def scene(tmp_path, monkeypatch):
             return Completion(request.id, ids, -np.ones(len(ids), np.float32), ids[-1] == 2, versions=0 * ids)
 
         @contextmanager
-        def place(cost):
+        def reserve(tokens):
             yield complete
 
         prompts = Prompts(Dataset(recipe, "train"), chat, recipe, 100, getattr(load_environment(recipe), "tools", None))
         with RewardPool(recipe.rewards, ResolvedScoring(workers=1), tmp_path / "log") as rewards:
-            episodes = Episodes(recipe, chat, rewards, SimpleNamespace(place=place, running_since=0), 100)
+            episodes = Episodes(recipe, chat, rewards, SimpleNamespace(reserve=reserve, running_since=0), 100)
             yield SimpleNamespace(
-                chat=chat, prompts=prompts, episodes=episodes, rollouts=Rollouts(recipe, episodes, prompts, 0)
+                chat=chat, prompts=prompts, episodes=episodes, scheduler=RolloutScheduler(recipe, episodes, prompts, 0)
             )
 
     return make
@@ -115,11 +116,11 @@ def test_an_episode_stays_within_its_tokens(scene):
     assert (len(sample.tokens) - len(prompt.ids), sample.finished) == (14, False)
 
 
-def take_steps(rollouts, steps):
+def take_steps(scheduler, steps):
     async def take():
-        return [await rollouts.take(step) for step in range(1, steps + 1)]
+        return [await scheduler.take(step) for step in range(1, steps + 1)]
 
-    return asyncio.run(take())
+    return [(drawn.samples, drawn.metrics) for drawn in asyncio.run(take())]
 
 
 def test_asynchronous_training_does_not_starve_on_a_request_that_never_returns(scene):
@@ -137,7 +138,7 @@ def test_asynchronous_training_does_not_starve_on_a_request_that_never_returns(s
         "train.prompts_per_step=2",
         *overrides,
     ) as made:
-        steps = take_steps(made.rollouts, 10)
+        steps = take_steps(made.scheduler, 10)
     assert [len(samples) for samples, _ in steps] == [16] * 10
     assert sum(metrics["abandoned_groups"] for _, metrics in steps) >= 3
 
@@ -148,7 +149,7 @@ def test_dynamic_sampling_fills_the_step_with_groups_that_differ_while_there_are
         return "42" if "mixed" in context and request.id % 2 else "0"
 
     with scene(texts, script, "algorithm.name=dapo", "train.prompts_per_step=3") as made:
-        ((samples, metrics),) = take_steps(made.rollouts, 1)
+        ((samples, metrics),) = take_steps(made.scheduler, 1)
     assert (len(samples), metrics["filtered_groups"] > 0) == (24, filtered)
     assert sum(sample.reward for sample in samples) == 12 * ("mixed" in texts)
 

@@ -5,8 +5,6 @@ import pytest
 import torch
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.inference.worker import GeneratorWorker
-from nemo_rl_mg.weight_sync.transport import Sender
 from tests.support import agreement, engines, oracle
 from tests.support.layouts import BFLOAT16_LOGPROBS
 from tests.support.ranks import run_ranks
@@ -22,16 +20,11 @@ def test_it_takes_weights_by_handle_and_samples_from_them(small_model, family):
     recipe = gpu_recipe_for(folder, "portable", "generation.backend=transformers generation.top_k=101")
 
     def generate():
-        worker = GeneratorWorker(recipe, stop_ids=set())
+        worker = engines.new_worker(recipe, stop_ids=set())
         for parameter in worker.engine.model.parameters():
             parameter.fill_(torch.nan)
         weights = {name: tensor.cuda() for name, tensor in oracle.read_weights(folder).items()}
-        sender = Sender(weights.items, torch.device("cuda"), 1 << 20, None)
-        worker.connect(None, 0)
-        worker.begin_load()
-        for parcel in iter(sender.send, None):
-            worker.load(parcel)
-        worker.end_load(0)
+        engines.sync(worker, weights, device="cuda", bucket_bytes=1 << 20)
         return engines.generate(worker, PROMPTS, length=6, top_k=101, top_p=0.99999)
 
     (completions,) = run_ranks(1, generate, device="simulated")

@@ -52,7 +52,7 @@ def test_a_critic_is_on_the_device_only_while_it_works(tmp_path):
         elif worker == "trainer-0":
             assert on_host["critic-0"] == ["optimizer", "weights"], method
         else:
-            assert on_host["critic-0"] == (["optimizer"] if method == "scores" else []), method
+            assert on_host["critic-0"] == (["optimizer"] if method == "values" else []), method
     assert calls.count(["trainer-0", "update"]) == 2 and ["critic-0", "start_save"] in calls
 
 
@@ -61,12 +61,25 @@ import sys
 from nemo_rl_mg import train
 from nemo_rl_mg.distributed.workers import WorkerGroup
 
-def call_each(self, method, arguments, real=WorkerGroup.call_each):
-    if method in ("offload", "update", "scores", "start_save"):
-        print("call", self[0].name, method, *(arguments[0] if method == "offload" else []))
+class Spy:
+    def __init__(self, name):
+        self.name = name
+    def __getattr__(self, method):
+        def note(*arguments):
+            if method in ("offload", "update", "scores", "values", "start_save"):
+                print("call", self.name, method, *(arguments if method == "offload" else []))
+        return note
+
+def submit(self, method, real=WorkerGroup.submit):
+    if not self.processes[0].name.startswith("generator"):
+        method(Spy(self.processes[0].name))
+    return real(self, method)
+
+def submit_each(self, method, arguments, real=WorkerGroup.submit_each):
+    method(Spy(self.processes[0].name), [])
     return real(self, method, arguments)
 
-WorkerGroup.call_each = call_each
+WorkerGroup.submit, WorkerGroup.submit_each = submit, submit_each
 train(sys.argv[1], sys.argv[2:])
 """
 MISTAKES = """\

@@ -4,16 +4,19 @@ import functools
 import itertools
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import cloudpickle
 import numpy as np
 import torch
 
-from nemo_rl_mg.config import Sampling
-from nemo_rl_mg.inference.protocol import Request
-from nemo_rl_mg.inference.worker import GeneratorWorker, engine_class
-from nemo_rl_mg.weight_sync.transport import Sender
+from nemo_rl_mg.config import ResolvedRecipe, Sampling
+from nemo_rl_mg.inference.launch import engine_class
+from nemo_rl_mg.inference.requests import Request
+from nemo_rl_mg.inference.worker import EngineWorker
+from nemo_rl_mg.weight_sync.receiver import Receiver
+from nemo_rl_mg.weight_sync.sender import Sender
 from tests.support import oracle
 
 IDS = itertools.count()
@@ -25,15 +28,16 @@ def call(job):
 
 @functools.cache
 def _worker(recipe):
-    from nemo_rl_mg.config import Recipe
-
-    recipe = Recipe.model_validate_json(recipe)
+    recipe = ResolvedRecipe.model_validate_json(recipe)
     if not torch.distributed.is_initialized():
         os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", LOCAL_RANK="0")
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    engine_class(recipe)
-    worker = GeneratorWorker(recipe, stop_ids={2, 5})
-    worker.connect(None, 0)
+    return new_worker(recipe, stop_ids={2, 5})
+
+
+def new_worker(recipe, stop_ids):
+    worker = EngineWorker(engine_class(recipe)(recipe, Path(recipe.model.name), stop_ids, False))
+    worker.receiver = Receiver(worker, recipe)
     return worker
 
 
@@ -44,13 +48,14 @@ def worker_for(recipe):
     return worker
 
 
-def sync(worker, weights, version=0):
+def sync(worker, weights, version=0, device="cpu", bucket_bytes=20_000):
     """In buckets so small that they split layers."""
-    sender = Sender(weights.items, torch.device("cpu"), 20_000, None)
-    worker.begin_load()
-    for parcel in iter(sender.send, None):
-        worker.load(parcel)
-    worker.end_load(version)
+    sender = Sender(weights.items, torch.device(device), bucket_bytes)
+    sender.begin()
+    worker.receiver.begin()
+    for bucket in iter(sender.send_next, None):
+        worker.receiver.receive(bucket)
+    worker.receiver.finish(version)
 
 
 def requests_for(prompts, length=12, **sampling):
@@ -60,10 +65,19 @@ def requests_for(prompts, length=12, **sampling):
     ]
 
 
+def decode(worker, requests, steps=10_000):
+    """The completions of these requests and of any under way, in the order of their ids."""
+    worker.engine.add(requests)
+    completions = []
+    for _ in range(steps):
+        if not worker.engine.has_work():
+            break
+        completions += worker.step()
+    return sorted(completions, key=lambda completion: completion.id)
+
+
 def generate(worker, prompts, length=12, **sampling):
-    return sorted(
-        worker.advance(requests_for(prompts, length, **sampling), 10_000), key=lambda completion: completion.id
-    )
+    return decode(worker, requests_for(prompts, length, **sampling))
 
 
 def vllm_config(recipe, has_triton=False):

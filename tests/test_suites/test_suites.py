@@ -17,10 +17,11 @@ right = loop.with_advantages
 loop.with_advantages = lambda *inputs: (batch := right(*inputs)).with_token_fields(advantages=-batch["advantages"])
 """,
     "only the first weights are sent": """
-from nemo_rl_mg.inference.generator import Generator
-send = Generator.load_from
-Generator.load_from = lambda self, trainers, version: version or send(self, trainers, version)
-Generator.sleep = lambda self: None
+from nemo_rl_mg.inference.pool import EnginePool
+from nemo_rl_mg.weight_sync.manager import WeightSyncManager
+send = WeightSyncManager._transfer
+WeightSyncManager._transfer = lambda self, version: version or send(self, version)
+EnginePool.sleep = lambda self: None
 """,
 }
 

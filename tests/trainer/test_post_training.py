@@ -15,9 +15,9 @@ from nemo_rl_mg.config.roles import recipe_of
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.policy.microbatch import lay_out
 from nemo_rl_mg.resolve.recipe import resolve, resolve_roles
+from nemo_rl_mg.rollout.demonstrations import Demonstrations
 from nemo_rl_mg.rollout.samples import to_batch
 from nemo_rl_mg.trainer.inputs import read_inputs
-from nemo_rl_mg.trainer.sources import Demonstrations
 from tests.support import oracle
 from tests.support.models import save_model, save_tokenizer
 from tests.support.ranks import run_ranks
@@ -41,7 +41,7 @@ def demonstrate(tmp_path):
         values = {"model": {"name": str(tmp_path / "model")}, "data": {"train": str(tmp_path / "rows.jsonl")}}
         recipe = resolve(load_recipe(values, ["algorithm.name=sft", "generation.max_new_tokens=32", *overrides]))
         inputs = read_inputs(recipe)
-        batch = to_batch(Demonstrations(recipe, inputs, 0).take(1, None)[0][:1], 0)
+        batch = to_batch(Demonstrations(inputs.train, 1, 0).take().samples, 0)
         texts = map(inputs.chat.tokenizer.decode, batch.tokens.tolist())
         marked = (f"[{text}]" if trained else text for text, trained in zip(texts, batch.is_response, strict=True))
         return "".join(marked).replace("][", "")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -50,8 +51,16 @@ def lasting(run):
 
 
 def assert_same_run(run, wanted):
+    # Equal runs prove something only if the reference and the schedule have both had an effect.
+    steps = runs.steps_of(run)
+    assert steps[-1]["train/kl_penalty"] > 1e-3 and len({row["train/lr"] for row in steps}) > 3
     assert lasting(run) == lasting(wanted)
     torch.testing.assert_close(oracle.read_weights(run / "hf"), oracle.read_weights(wanted / "hf"), rtol=0, atol=0)
+
+
+def resumed_steps(run):
+    """A run that ignored its checkpoints and began again would end the same too."""
+    return [int(step) for step in re.findall(r"Going on from \S+step_(\d+)", (run / "logs/driver.log").read_text())]
 
 
 def wait_for_checkpoint(running, step):
@@ -82,7 +91,8 @@ def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(smal
         (tmp_path / "hold-4").unlink()
         running.finish(75)
     assert "step_000003 is damaged" in running.output
-    assert (running.run / f"checkpoints/step_{len(runs.steps_of(running.run)):06}").exists()
+    stopped_after = len(runs.steps_of(running.run))
+    assert stopped_after == 4  # the step under way, and no more
 
     (tmp_path / "hold-5").touch()
     with runs.Running(recipe) as running:
@@ -92,6 +102,7 @@ def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(smal
         running.finish()
     assert "generator-0 died" in running.output
     assert runs.steps_of(running.run)[-1]["train/generator_restarts"] == 1
+    assert resumed_steps(running.run) == [2, stopped_after]
     assert_same_run(running.run, alone)
 
 
@@ -104,6 +115,7 @@ def test_a_run_goes_on_from_every_step(alone, tmp_path, step):
         ignore=shutil.ignore_patterns("hf", *(f"step_{later:06}" for later in range(step + 1, 7))),
     )
     runs.command("train", run / "recipe.yaml", f"output.dir={run}")
+    assert resumed_steps(run) == [step]
     assert_same_run(run, alone)
 
 
@@ -121,6 +133,7 @@ def test_a_dead_rank_restarts_the_run_and_a_frozen_one_ends_it_at_the_limit(smal
     assert "trainer-1 died: its process ended. Starting again" in running.output
     assert "Error: trainer-1 froze" in running.output
     assert "Traceback" not in running.output
+    assert resumed_steps(running.run) == [2]
     assert [row["step"] for row in runs.steps_of(running.run)] == [1, 2, 3, 4]
 
 
@@ -131,8 +144,10 @@ def test_the_requests_of_a_generator_that_dies_are_sent_again(small_model, tmp_p
     )
     with runs.Running(recipe, ("cluster.devices_per_node=3", "train.steps=2", "data.validation=null")) as running:
         runs.wait_until(lambda: (running.run / "metrics.jsonl").exists())
-        time.sleep(1)
-        running.worker("generator-1").kill()
+        victim = running.worker("generator-1")
+        idle_seconds = victim.cpu_times().user
+        runs.wait_until(lambda: victim.cpu_times().user > idle_seconds + 1)  # which only decoding takes
+        victim.kill()
         running.finish()
     first = runs.steps_of(running.run)[0]
     assert (first["train/generator_restarts"], first["train/samples"]) == (1, 32)
@@ -148,6 +163,7 @@ def test_on_vllm_a_resumed_run_has_the_same_samples(small_model, tmp_path):
         running.driver.kill()
     (tmp_path / "b/hold-4").unlink()
     assert len(runs.train(recipes[1])) == len(wanted)
+    assert resumed_steps(running.run) == [3]
     for ours, theirs in zip(lasting(running.run), lasting(tmp_path / "a/run"), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-6)
     for step in range(1, 7):

@@ -1,4 +1,4 @@
-"""One whole run on the default generator, and what it leaves."""
+"""One whole run, of two data-parallel ranks and two replicas of the default engine, and what it leaves."""
 
 import json
 import signal
@@ -19,6 +19,7 @@ STEPS = 8
 def done(small_model, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("training"), small_model("llama")
     sections = {
+        "cluster": {"devices_per_node": 2},
         "algorithm": {"kl_coef": 0.01},
         "train": {"steps": STEPS},
         "generation": {"temperature": 1.3},

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import nemo_rl_mg
-from nemo_rl_mg.inference import replica
-from nemo_rl_mg.inference.worker import start_worker
-from tests.support import offline, runs
+from nemo_rl_mg import Batch, load_recipe
+from nemo_rl_mg.inference import pool
+from nemo_rl_mg.inference.launch import start_worker
+from nemo_rl_mg.kernels import token_logprobs
+from tests.support import offline, oracle, runs
 
 SAMPLING = "generation.temperature=0.8 generation.top_p=0.9 generation.top_k=50"
 SHARED, DEDICATED = "cluster.devices_per_node=2", "cluster.devices_per_node=4 generation.dedicated_devices=2"
@@ -16,8 +18,25 @@ slow = pytest.mark.slow
 def train(folder, model, settings, **options):
     steps = runs.train(runs.write_recipe(folder, model), "generation.backend=vllm", *settings.split(), **options)
     assert max(row["train/token_mult_prob_error"] for row in steps) < 1.001
-    assert steps[-1]["train/reward"] > steps[0]["train/reward"]
+    assert_engine_moved(folder / "run", model, len(steps))
     return steps
+
+
+def assert_engine_moved(run, model, last_step):
+    """The trainer would agree with the engine, too, if no update had changed a weight. So ask `transformers`."""
+    generation = load_recipe(run / "recipe.yaml").generation
+    sampling = {name: getattr(generation, name) for name in ("temperature", "top_k", "top_p")}
+    initial = oracle.load(model)
+
+    def gap_to_initial_weights(step):
+        rows = runs.rollouts(run, step)
+        batch = Batch.from_sequences([row["prompt_ids"] for row in rows], [row["response_ids"] for row in rows])
+        hidden = oracle.outputs(initial.base_model, batch)
+        wanted = token_logprobs(hidden, initial.lm_head.weight, batch.tokens[batch.is_response], **sampling).logprobs
+        return (torch.tensor([value for row in rows for value in row["logprobs"]]) - wanted).abs().mean()
+
+    assert gap_to_initial_weights(1) < 1e-3
+    assert gap_to_initial_weights(last_step) > 0.05
 
 
 def test_a_dedicated_engine_gets_each_update_by_broadcast_and_tries_no_other_address(small_model, tmp_path):
@@ -34,13 +53,20 @@ def test_a_dedicated_engine_gets_each_update_by_broadcast_and_tries_no_other_add
 def start_forgetful_worker(*arguments):
     """On a CPU, sleep loses nothing. This one loses what a GPU's would."""
     worker = start_worker(*arguments)
-    engine, sleep = worker.engine, worker.engine.sleep
-    engine.sleep = lambda: [sleep(), *(parameter.data.fill_(torch.nan) for parameter in engine.model.parameters())]
+    sleep = worker.engine.sleep
+
+    def sleep_and_forget():
+        sleep()
+        for parameter in worker.engine.model.parameters():
+            parameter.data.fill_(torch.nan)
+        print("Forgot the weights", flush=True)
+
+    worker.engine.sleep = sleep_and_forget
     return worker
 
 
 def test_an_engine_that_shares_devices_never_generates_with_what_sleep_left(small_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(replica, "start_worker", start_forgetful_worker)
+    monkeypatch.setattr(pool, "start_worker", start_forgetful_worker)
     recipe = runs.write_recipe(tmp_path, small_model("qwen3_moe"), algorithm={"loss": "loss.py:once_not_finite"})
     (tmp_path / "loss.py").write_text(
         "def once_not_finite(scores, batch):\n"
@@ -53,6 +79,9 @@ def test_an_engine_that_shares_devices_never_generates_with_what_sleep_left(smal
     assert [row["train/skipped_updates"] for row in steps] == [0, 1, 0, 0]
     assert max(row["train/token_mult_prob_error"] for row in steps) < 1.001
     assert steps[-1]["validation/reward"] > runs.read_metrics(tmp_path / "run")[0]["validation/reward"]
+    # At the start, and after four steps and three validations.
+    assert (tmp_path / "run/logs/generator-0.log").read_text().count("Forgot the weights") == 8
+    assert_engine_moved(tmp_path / "run", small_model("qwen3_moe"), last_step=4)
 
 
 @slow

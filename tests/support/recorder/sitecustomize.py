@@ -5,6 +5,7 @@ coverage.py writes when a process ends, and a run's workers are killed.
 
 import os
 import sys
+from contextlib import suppress
 
 PACKAGE = "/nemo_rl_mg/"
 FILE = os.open(os.environ["RECORDED_LINES"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -12,7 +13,8 @@ FILE = os.open(os.environ["RECORDED_LINES"], os.O_WRONLY | os.O_APPEND | os.O_CR
 
 def note(code, line):
     if PACKAGE in code.co_filename:
-        os.write(FILE, f"{code.co_filename.rpartition(PACKAGE)[2]}:{line}\n".encode())
+        with suppress(OSError):  # a test of a full disk limits the size of every file
+            os.write(FILE, f"{code.co_filename.rpartition(PACKAGE)[2]}:{line}\n".encode())
     return sys.monitoring.DISABLE
 
 
