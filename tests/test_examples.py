@@ -33,6 +33,13 @@ def test_a_loop_of_ones_own_runs(small_model, tmp_path, monkeypatch):
     assert exported.tolist() == pytest.approx(names["after"].tolist(), abs=1e-4)
 
 
+def test_the_generators_example_runs(small_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = blocks("python.md", "python")[2], {}
+    exec(code.replace('"quickstart"', f'"quickstart", ["model.name={small_model("llama")}"]'), names)
+    assert len(set(names["texts"])) == 4
+
+
 @pytest.mark.parametrize("name", ["dapo", "reinforce_pp"])
 def test_a_preset_that_changes_the_loop_learns(small_model, tmp_path, name):
     recipe = runs.write_recipe(tmp_path, small_model("llama"), algorithm={"name": name, "kl_coef": 0.001})
