@@ -33,6 +33,13 @@ def test_a_loop_of_ones_own_runs(small_model, tmp_path, monkeypatch):
     assert exported.tolist() == pytest.approx(names["after"].tolist(), abs=1e-4)
 
 
+def test_the_generators_example_runs(small_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = blocks("python.md", "python")[2], {}
+    exec(code.replace('"quickstart"', f'"quickstart", ["model.name={small_model("llama")}"]'), names)
+    assert len(set(names["texts"])) == 4
+
+
 @pytest.mark.parametrize("name", ["dapo", "reinforce_pp"])
 def test_a_preset_that_changes_the_loop_learns(small_model, tmp_path, name):
     recipe = runs.write_recipe(tmp_path, small_model("llama"), algorithm={"name": name, "kl_coef": 0.001})
@@ -47,6 +54,15 @@ def test_the_example_of_a_whole_loop_learns_in_under_fifty_lines(tmp_path):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[0] == pytest.approx(0.6931) and losses[-1] < 0.2 and len(example.read_text().splitlines()) < 50
     assert (tmp_path / "dpo-model/model.safetensors").exists()
+
+
+def test_the_example_of_a_whole_grpo_loop_learns(tmp_path):
+    example = DOCS.parent / "recipes/examples/own_grpo.py"
+    output = subprocess.check_output([sys.executable, example, "grpo-small-hybrid-cpu"], cwd=tmp_path, text=True)
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
+    print(rewards)
+    assert rewards[0] < 0.15 and rewards[-1] > 0.5
+    assert (tmp_path / "grpo-model/model.safetensors").exists()
 
 
 def test_the_tutorials_commands_run(tmp_path):

@@ -76,3 +76,21 @@ class Terminal(logging.Handler):
         steps_left = self._steps - step
         seconds = steps_left * sum(self._step_seconds) / len(self._step_seconds)
         return timedelta(seconds=round(seconds))
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send the package's messages to this handler meanwhile, and not to the program's own. It is closed afterwards."""
+    logger = logging.getLogger("nemo_rl_mg")
+    level = logger.level
+    propagates = logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+        logger.setLevel(level)
+        logger.propagate = propagates
