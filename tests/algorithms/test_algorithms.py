@@ -56,22 +56,28 @@ def algorithm_of(config):
     ).algorithm
 
 
+def kl_results(logprobs, reference, algorithm):
+    def by_estimator(base):
+        return {name: estimate_kl(logprobs, reference, base.replace(kl_estimator=name)) for name in ("k1", "k2", "k3")}
+
+    kl = estimate_kl(logprobs, reference, algorithm)
+    return {
+        "per_token_kl": kl,
+        "gradient_of_sum_wrt_logprobs": torch.autograd.grad(kl.sum(), logprobs)[0],
+        "clamped": by_estimator(algorithm),
+        "unclamped": by_estimator(algorithm.replace(kl_input_clamp=None, kl_output_clamp=None)),
+    }
+
+
 def results_of(case):
-    algorithm, inputs = (
-        algorithm_of(case["config"]),
-        {name: torch.tensor(values) for name, values in case["inputs"].items()},
-    )
+    algorithm = algorithm_of(case["config"])
+    inputs = {name: torch.tensor(values) for name, values in case["inputs"].items()}
     if "rewards" in inputs:
         batch = batch_of([1] * len(inputs["rewards"]), inputs["group"], inputs["rewards"].tolist())
         baseline, std = group_baselines(batch["rewards"], batch.groups, algorithm.leave_one_out)
         return {"baseline": baseline, "std": std, "advantages": with_advantages(batch, recipe_with())["advantages"]}
     if "logprobs" in inputs:
-        pair = inputs["logprobs"].requires_grad_(), inputs["reference_logprobs"]
-        kl, free = estimate_kl(*pair, algorithm), algorithm.replace(kl_input_clamp=None, kl_output_clamp=None)
-        return {"per_token_kl": kl, "gradient_of_sum_wrt_logprobs": torch.autograd.grad(kl.sum(), pair[0])[0]} | {
-            label: {name: estimate_kl(*pair, base.replace(kl_estimator=name)) for name in ("k1", "k2", "k3")}
-            for label, base in (("clamped", algorithm), ("unclamped", free))
-        }
+        return kl_results(inputs["logprobs"].requires_grad_(), inputs["reference_logprobs"], algorithm)
     names = {"prev_logprobs": "old_logprobs", "generation_logprobs": "generator_logprobs"}
     batch = batch_of([3], **{names.get(name, name): values for name, values in inputs.items()})
     loss, metrics = policy_loss(algorithm, scores_of(inputs["curr_logprobs"]), batch)
@@ -112,9 +118,13 @@ def test_advantages_do_not_explode_from_rounding(rewards, leave_one_out):
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.sampled_from([0, 0.5, 1]))
 def test_a_return_stays_inside_its_sequence(lengths, discount):
-    batch, values = batch_of(lengths), torch.arange(sum(lengths)).double()
-    parts = [part.tolist() for part in batch.split_by_sequence(values)]
-    wanted = [sum(discount**lag * value for lag, value in enumerate(p[at:])) for p in parts for at in range(len(p))]
+    batch = batch_of(lengths)
+    values = torch.arange(sum(lengths)).double()
+    wanted = []
+    for sequence in batch.split_by_sequence(values):
+        for start in range(len(sequence)):
+            to_come = sequence[start:].tolist()
+            wanted.append(sum(discount**lag * value for lag, value in enumerate(to_come)))
     assert discounted_sums(values, batch, discount).tolist() == pytest.approx(wanted)
 
 
@@ -123,9 +133,8 @@ def test_kl_in_the_reward_costs_each_token_what_is_still_to_come():
     returns = torch.tensor([1 - 0.3, 1 - 0.2, -0.4])
     whitened = with_advantages(batch, recipe_with(name="reinforce_pp", kl_coef=0.1))["advantages"]
     torch.testing.assert_close(whitened, (returns - returns.mean()) / returns.std())
-    assert with_advantages(batch, recipe_with(name="rloo", kl_coef=0.1))["advantages"].tolist() == pytest.approx(
-        [1.1, 1.1, -1.1]
-    )
+    by_sequence = with_advantages(batch, recipe_with(name="rloo", kl_coef=0.1))["advantages"]
+    assert by_sequence.tolist() == pytest.approx([1.1, 1.1, -1.1])
 
 
 def test_the_overlong_penalty_rises_over_its_buffer():
@@ -175,24 +184,23 @@ def test_importance_weights_by_token_and_by_sequence(options, wanted):
 
 def test_the_generator_can_be_the_old_policy():
     batch = batch_of([1], advantages=[1.0], generator_logprobs=[-0.5])
-    assert policy_loss(recipe_with(old_policy="generator").algorithm, scores_of([-0.1]), batch)[
-        0
-    ].item() == pytest.approx(-1.2)
+    loss, _ = policy_loss(recipe_with(old_policy="generator").algorithm, scores_of([-0.1]), batch)
+    assert loss.item() == pytest.approx(-1.2)
 
 
 @pytest.mark.parametrize(("corrupted", "lag", "share"), [(2, 0, 0.2), (7, 0, 0.7), (7, 1, 0)])
 def test_wildly_wrong_sequences_are_masked_and_counted_unless_they_are_stale(corrupted, lag, share):
     logprobs = -torch.rand(30, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    sampled = logprobs.detach() - 200 * (torch.arange(30) < 3 * corrupted)
+    sampled = logprobs.detach().clone()
+    sampled[: 3 * corrupted] -= 200
     batch = batch_of([3] * 10, advantages=torch.ones(30), generator_logprobs=sampled, lags=torch.full((30,), lag))
     loss, metrics = policy_loss(recipe_with().algorithm, scores_of(logprobs), batch)
     means = mismatch.summarise({name: values.double().mean().item() for name, values in metrics.items()})
     assert means["outlier_share"] == share
     assert (torch.autograd.grad(loss.sum(), logprobs)[0] == 0).sum() == round(30 * share)
     assert torch.tensor(list(means.values())).isfinite().all()
-    assert means["probability_correlation"] == pytest.approx(
-        torch.stack([logprobs, sampled]).exp().corrcoef()[0, 1].item(), abs=1e-5
-    )
+    correlation = torch.stack([logprobs, sampled]).exp().corrcoef()[0, 1].item()
+    assert means["probability_correlation"] == pytest.approx(correlation, abs=1e-5)
 
 
 def test_a_users_advantage_and_loss_plug_in(tmp_path):

@@ -43,13 +43,9 @@ def test_a_users_values_stay_text(run_script, tmp_path):
     ]
     text, status = run_script(overrides)
     mode, token_length, *arguments = (tmp_path / "arguments").read_text().split("\0")[:-1]
-    assert (status, mode, token_length, arguments[0], arguments[-4:]) == (
-        0,
-        "token",
-        "64",
-        f"--container-image={NASTY}",
-        overrides,
-    )
+    assert (status, mode, token_length) == (0, "token", "64")
+    assert arguments[0] == f"--container-image={NASTY}"
+    assert arguments[-4:] == overrides
     assert not (tmp_path / "ran").exists()
     assert "--mem" not in text
     with pytest.raises(InputError, match="comment"):
@@ -61,7 +57,8 @@ def test_a_users_values_stay_text(run_script, tmp_path):
     [(75, True, True), (124, True, True), (75, False, False), (0, True, False), (1, True, False)],
 )
 def test_a_job_is_requeued_only_if_it_stopped_early_and_got_somewhere(run_script, tmp_path, status, saves, requeues):
-    assert run_script([], "mkdir -p run/checkpoints/step_000001; " * saves + f"exit {status}")[1] == status
+    save = "mkdir -p run/checkpoints/step_000001" if saves else "true"
+    assert run_script([], f"{save}; exit {status}")[1] == status
     assert (tmp_path / "requeued").exists() == requeues
 
 

@@ -36,14 +36,15 @@ def read(file, **data):
 
 
 def as_csv(rows=PAIRS, header=("prompt", "answer"), **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows([header, *rows])
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header, *rows])
     return text.getvalue()
 
 
 def as_parquet(rows, **options):
-    pq.write_table(
-        rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows), buffer := io.BytesIO(), **options
-    )
+    table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows)
+    buffer = io.BytesIO()
+    pq.write_table(table, buffer, **options)
     return buffer.getvalue()
 
 
@@ -114,7 +115,8 @@ def test_a_common_layout_is_known_by_its_columns(tmp_path, caplog, row, prompt, 
 
 
 def test_an_ambiguous_file_lists_the_candidates_and_a_named_column_settles_it(tmp_path):
-    (file := tmp_path / "a.jsonl").write_text(json.dumps({"question": "Q", "problem": "P", "info": {"gold": 7}}))
+    file = tmp_path / "a.jsonl"
+    file.write_text(json.dumps({"question": "Q", "problem": "P", "info": {"gold": 7}}))
     with pytest.raises(InputError, match=r"could be question or problem. Name one in data.prompt_column"):
         read(file)
     with pytest.raises(InputError, match=r"Did you mean info.gold"):
@@ -302,6 +304,19 @@ def test_each_epoch_has_every_row_once_and_equal_prompts_stay_apart(prompts_from
     assert sorted(epochs[0]) == sorted(epochs[1]) == [*"aabbccdd"]
     assert epochs[0] != epochs[1]
     assert len({prompt.position for prompt in drawn}) == 16
+
+
+def test_a_stream_that_is_opened_at_any_step_goes_on_with_the_same_prompts(prompts_from):
+    """8 prompts, 4 a step and 3 epochs, so every other step starts at an epoch's end."""
+
+    def drawn_from(position):
+        prompts = prompts_from([*"abcdefgh"])
+        return [prompts.draw(later).example.prompt for later in range(position, 24)]
+
+    uninterrupted = drawn_from(0)
+    assert sorted(uninterrupted) == sorted("abcdefgh" * 3)
+    for position in range(4, 24, 4):
+        assert drawn_from(position) == uninterrupted[position:]
 
 
 def test_every_end_token_of_the_model_stops_a_response(small_model, tmp_path):

@@ -123,6 +123,12 @@ def take_steps(scheduler, steps):
     return [(drawn.samples, drawn.metrics) for drawn in asyncio.run(take())]
 
 
+def test_equal_prompts_are_separate_groups_of_the_batch(scene):
+    with scene(["Q", "Q", "Q"], lambda *_: "42", "train.prompts_per_step=3", "generation.samples_per_prompt=2") as made:
+        ((samples, _),) = take_steps(made.scheduler, 1)
+    assert to_batch(samples, 0).groups.tolist() == [0, 0, 1, 1, 2, 2]
+
+
 def test_asynchronous_training_does_not_starve_on_a_request_that_never_returns(scene):
     overrides = (
         "train.max_staleness=1",

@@ -15,15 +15,16 @@ def offline(monkeypatch, tmp_path):
 
 
 def track(folder, steps, **tracking):
-    with Trackers(
-        load_recipe({"model": {"name": "a/b"}, "output": {"dir": str(folder)}, "tracking": tracking})
-    ) as trackers:
+    recipe = load_recipe({"model": {"name": "a/b"}, "output": {"dir": str(folder)}, "tracking": tracking})
+    with Trackers(recipe) as trackers:
         for step in steps:
             trackers.send(step, {"validation/pass@4": step / 2})
 
 
 def tensorboard_values(folder):
-    data, values = next((folder / "tensorboard").iterdir()).read_bytes(), []
+    """A record is its size in 8 bytes, a checksum in 4, the event, and another checksum in 4."""
+    data = next((folder / "tensorboard").iterdir()).read_bytes()
+    values = []
     while data:
         (size,) = struct.unpack("Q", data[:8])
         values += [value.simple_value for value in Event.FromString(data[12 : 12 + size]).summary.value]

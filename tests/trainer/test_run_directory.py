@@ -1,3 +1,5 @@
+import errno
+import itertools
 import os
 import shutil
 import signal
@@ -40,16 +42,23 @@ def test_the_last_and_the_best_stay(tmp_path):
     assert steps_in(tmp_path) == [6, 5, 2]
 
 
+def exit_at_file_operation(number):
+    operations = itertools.count(1)
+
+    def hook(event, arguments):
+        if event.startswith(("open", "os.")) and next(operations) == number:
+            os._exit(9)
+
+    sys.addaudithook(hook)
+
+
 def test_a_writer_that_is_killed_at_any_stage_leaves_a_whole_checkpoint(tmp_path):
     for stage in range(1, 100):
-        save(folder := tmp_path / str(stage), 1)
-        if not (child := os.fork()):
-            events = iter(range(1, 1000))
-            sys.addaudithook(
-                lambda event, _, stage=stage, events=events: (
-                    event.startswith(("open", "os.")) and next(events) == stage and os._exit(9)
-                )
-            )
+        folder = tmp_path / str(stage)
+        save(folder, 1)
+        child = os.fork()
+        if child == 0:
+            exit_at_file_operation(stage)
             save(folder, 2, "output.keep_last=1")
             os._exit(0)
         is_done = os.waitpid(child, 0)[1] == 0
@@ -58,6 +67,27 @@ def test_a_writer_that_is_killed_at_any_stage_leaves_a_whole_checkpoint(tmp_path
         if is_done:
             break
     assert steps_in(folder) == [2] and stage > 10
+
+
+def test_neither_a_draft_nor_a_damaged_checkpoint_displaces_the_last_good_one(tmp_path):
+    output = recipe_in(tmp_path, "output.keep_last=1").output
+    checkpoints = Checkpoints(tmp_path)
+    save(tmp_path, 1)
+    with files.new_folder(checkpoints.folder(2)) as draft:
+        files.write_record(draft / "state.json", FORMAT, {"step": 2, "validation": {}})
+        checkpoints.prune(output)
+        assert steps_in(tmp_path) == [1]
+    (checkpoints.folder(2) / "state.json").write_text("")
+    checkpoints.prune(output)
+    assert steps_in(tmp_path) == [1]
+
+
+def test_a_save_that_fills_the_disk_leaves_the_last_checkpoint_and_nothing_else(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(OSError, match="No space"), files.new_folder(Checkpoints(tmp_path).folder(2)) as draft:
+        files.write_record(draft / "state.json", FORMAT, {"step": 2, "validation": {}})
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["step_000001"]
 
 
 def test_only_a_change_that_cannot_be_resumed_is_refused_and_by_key(small_model, tmp_path):
