@@ -14,26 +14,21 @@ SIZES = ("tensor", "pipeline", "context", "expert", "expert_tensor", "virtual_pi
 
 def check_layout(recipe: Recipe, shape: Shape) -> None:
     """Refuse an impossible layout, with the reason and the nearest valid one."""
-    asked, ranks = recipe.parallel, recipe.trainer_ranks
-    reason = next(_objections(asked, ranks, shape), None)
+    asked = recipe.parallel
+    reason = next(_objections(asked, recipe.trainer_ranks, shape), None)
     if reason is None:
         return
-
-    def distance(other: Parallel) -> tuple[float, int]:
-        steps = [abs(math.log(getattr(other, size) / getattr(asked, size))) for size in SIZES]
-        return round(sum(steps), 6), sum(getattr(other, size) for size in SIZES)
-
-    best = min(valid_layouts(asked, ranks, shape), key=distance)
-    changes = [
-        f"parallel.{size}={getattr(best, size)}" for size in SIZES if getattr(best, size) != getattr(asked, size)
-    ]
-    if best.layers_per_stage != asked.layers_per_stage:
+    layouts = valid_layouts(asked, recipe.trainer_ranks, shape)
+    nearest = min(layouts, key=lambda layout: _distance(asked, layout))
+    changes = size_overrides(asked, nearest)
+    if nearest.layers_per_stage != asked.layers_per_stage:
         changes.append("parallel.layers_per_stage=null")
     raise InputError(f"{reason}. The nearest valid layout has {' '.join(changes)}.")
 
 
 def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
-    generation, devices = recipe.generation, recipe.generator_devices
+    generation = recipe.generation
+    devices = recipe.generator_devices
     if devices % generation.replica_devices:
         raise InputError(
             f"generation.tensor_parallel × generation.data_parallel is {generation.replica_devices}, which does not "
@@ -43,69 +38,114 @@ def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
         raise InputError(
             "generation.data_parallel and expert_parallel are for MoE models. Spare devices make replicas."
         )
-    per_node = recipe.cluster.devices_per_node
-    for key, size, first in (
-        ("parallel.tensor", recipe.parallel.tensor, 0),
-        ("generation.tensor_parallel", generation.tensor_parallel, recipe.devices - devices),
-    ):
-        if recipe.cluster.nodes > 1 and (per_node % size or first % size):
-            raise InputError(f"{key} is {size}, which would split a group between nodes of {per_node} devices.")
-    if (heads := shape.by_tensor.get("num_attention_heads", 0)) % generation.tensor_parallel:
+    _check_groups_stay_on_a_node(recipe, "parallel.tensor", recipe.parallel.tensor, first_device=0)
+    first_generator_device = recipe.devices - devices
+    _check_groups_stay_on_a_node(
+        recipe, "generation.tensor_parallel", generation.tensor_parallel, first_generator_device
+    )
+    heads = shape.by_tensor.get("num_attention_heads", 0)
+    if heads % generation.tensor_parallel:
         raise InputError(f"generation.tensor_parallel must divide num_attention_heads, {heads}.")
 
 
 def describe(recipe: Recipe) -> str:
-    sizes = {size: getattr(recipe.parallel, size) for size in SIZES} | {"data": recipe.data_parallel}
-    split = "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
-    split += ", fully sharded" * recipe.parallel.fully_sharded
-    return f"{recipe.trainer_ranks} rank{'s' * (recipe.trainer_ranks > 1)}{split}"
+    """Such as "8 ranks, tensor 2, data 4"."""
+    ranks = recipe.trainer_ranks
+    words = [f"{ranks} ranks" if ranks > 1 else f"{ranks} rank"]
+    sizes = {name: getattr(recipe.parallel, name) for name in SIZES}
+    sizes["data"] = recipe.data_parallel
+    words += [f"{name} {size}" for name, size in sizes.items() if size > 1]
+    if recipe.parallel.fully_sharded:
+        words.append("fully sharded")
+    return ", ".join(words)
+
+
+def size_overrides(asked: Parallel, layout: Parallel) -> list[str]:
+    """What a user would type to get this layout's sizes."""
+    changed = [name for name in SIZES if getattr(layout, name) != getattr(asked, name)]
+    return [f"parallel.{name}={getattr(layout, name)}" for name in changed]
 
 
 def valid_layouts(asked: Parallel, ranks: int, shape: Shape) -> Iterator[Parallel]:
+    """Each keeps the `layers_per_stage` that was asked for if it can, and has no more virtual stages."""
     divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    pairs = [(a, b) for a in divisors for b in divisors if ranks % (a * b) == 0]
+    pairs = [(a, b) for a, b in itertools.product(divisors, divisors) if ranks % (a * b) == 0]
+    most_virtual_stages = min(asked.virtual_pipeline, shape.layers)
     for (tensor, context), (expert, expert_tensor), pipeline in itertools.product(pairs, pairs, divisors):
+        # `_objections` would refuse these too, but making a layout of each is slow.
         if ranks % (tensor * context * pipeline) or ranks % (expert * expert_tensor * pipeline):
             continue
-        for virtual in range(1, min(asked.virtual_pipeline, shape.layers) + 1):
+        for virtual_pipeline in range(1, most_virtual_stages + 1):
             layout = asked.replace(
-                **dict(zip(SIZES, (tensor, pipeline, context, expert, expert_tensor, virtual), strict=True))
+                tensor=tensor,
+                pipeline=pipeline,
+                context=context,
+                expert=expert,
+                expert_tensor=expert_tensor,
+                virtual_pipeline=virtual_pipeline,
             )
-            for candidate in (layout, layout.replace(layers_per_stage=None)):
-                if not any(_objections(candidate, ranks, shape)):
-                    yield candidate
-                    break
+            with_even_stages = layout.replace(layers_per_stage=None)
+            if not any(_objections(layout, ranks, shape)):
+                yield layout
+            elif not any(_objections(with_even_stages, ranks, shape)):
+                yield with_even_stages
 
 
 def layers_per_stage(parallel: Parallel, layers: int) -> list[int]:
-    """Spare layers go to the early stages, since the last one also holds the output layer."""
+    """Spare layers go to the early stages, since the last one also holds the output layer.
+
+    10 layers in 4 stages are [3, 3, 2, 2].
+    """
+    if parallel.layers_per_stage:
+        return parallel.layers_per_stage
     stages = parallel.pipeline * parallel.virtual_pipeline
-    return parallel.layers_per_stage or [layers // stages + (stage < layers % stages) for stage in range(stages)]
+    each, spare = divmod(layers, stages)
+    return [each + 1 if stage < spare else each for stage in range(stages)]
+
+
+def _distance(asked: Parallel, layout: Parallel) -> tuple[float, int]:
+    """Doubling a size is as far as halving it. Of two layouts that are as far, the one that splits less is nearer."""
+    log_ratios = [abs(math.log(getattr(layout, name) / getattr(asked, name))) for name in SIZES]
+    distance = round(sum(log_ratios), 6)  # so that no rounding error breaks a tie
+    return distance, sum(getattr(layout, name) for name in SIZES)
+
+
+def _check_groups_stay_on_a_node(recipe: Recipe, key: str, size: int, first_device: int) -> None:
+    per_node = recipe.cluster.devices_per_node
+    is_aligned = per_node % size == 0 and first_device % size == 0
+    if recipe.cluster.nodes > 1 and not is_aligned:
+        raise InputError(f"{key} is {size}, which would split a group between nodes of {per_node} devices.")
 
 
 def _objections(parallel: Parallel, ranks: int, shape: Shape) -> Iterator[str]:
-    trainers = {"the number of trainer ranks": ranks}
+    """Each reason why the layout is impossible."""
     if not shape.experts and parallel.expert * parallel.expert_tensor > 1:
         yield "parallel.expert and parallel.expert_tensor must be 1 for a model without experts"
-    for keys, totals in (
-        (("tensor", "pipeline", "context"), trainers),
-        (("expert", "expert_tensor", "pipeline"), trainers),
-        (("tensor",), shape.by_tensor),
-        (("tensor", "context"), shape.by_tensor_and_context),
-        (("expert",), {"the number of experts": shape.experts}),
-        (("expert_tensor",), shape.by_expert_tensor),
-    ):
-        size = math.prod(getattr(parallel, key) for key in keys)
-        for name, total in totals.items():
-            if total % size:
-                product = " × ".join(f"parallel.{key}" for key in keys)
-                yield f"{product} is {size}, which does not divide {name}, {total}"
+
+    trainer_ranks = {"the number of trainer ranks": ranks}
+    yield from _unless_it_divides(parallel, ["tensor", "pipeline", "context"], trainer_ranks)
+    yield from _unless_it_divides(parallel, ["expert", "expert_tensor", "pipeline"], trainer_ranks)
+    yield from _unless_it_divides(parallel, ["tensor"], shape.by_tensor)
+    yield from _unless_it_divides(parallel, ["tensor", "context"], shape.by_tensor_and_context)
+    yield from _unless_it_divides(parallel, ["expert"], {"the number of experts": shape.experts})
+    yield from _unless_it_divides(parallel, ["expert_tensor"], shape.by_expert_tensor)
+
     if parallel.fully_sharded and parallel.tensor * parallel.pipeline * parallel.expert_tensor > 1:
         yield "parallel.fully_sharded goes only with data, context and expert parallelism"
-    stages, split = parallel.pipeline * parallel.virtual_pipeline, parallel.layers_per_stage
     if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
         yield "parallel.virtual_pipeline needs parallel.pipeline above 1"
+    stages = parallel.pipeline * parallel.virtual_pipeline
     if stages > shape.layers:
         yield f"parallel.pipeline × parallel.virtual_pipeline is {stages}, but the model has {shape.layers} layers"
-    if split is not None and (len(split) != stages or sum(split) != shape.layers):
+    counts = parallel.layers_per_stage
+    if counts is not None and (len(counts) != stages or sum(counts) != shape.layers):
         yield f"parallel.layers_per_stage must be {stages} numbers that add up to the model's {shape.layers} layers"
+
+
+def _unless_it_divides(parallel: Parallel, keys: list[str], totals: dict[str, int]) -> Iterator[str]:
+    """An objection for each total that the product of these sizes does not divide."""
+    size = math.prod(getattr(parallel, key) for key in keys)
+    for name, total in totals.items():
+        if total % size:
+            product = " × ".join(f"parallel.{key}" for key in keys)
+            yield f"{product} is {size}, which does not divide {name}, {total}"

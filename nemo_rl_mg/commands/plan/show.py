@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from nemo_rl_mg.commands.plan.layouts import layouts_that_fit
+from nemo_rl_mg.commands.plan.layouts import Overrides, layouts_that_fit
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.resolve.memory.model import ASSUMED_PROMPT_TOKENS
-from nemo_rl_mg.resolve.memory.plan import GIB, Phases, Plan, make_plan
+from nemo_rl_mg.resolve.memory.phases import Phases
+from nemo_rl_mg.resolve.memory.plan import GIB, Plan, make_plan
 from nemo_rl_mg.resolve.recipe import resolve
 
 
@@ -17,9 +18,12 @@ def answer(recipe: Recipe, as_json: bool) -> str:
     return json.dumps(_as_data(plan, layouts)) if as_json else _as_text(plan, layouts)
 
 
-def _as_data(plan: Plan, layouts: list[list[str]]) -> dict[str, Any]:
+def _as_data(plan: Plan, layouts: list[Overrides]) -> dict[str, Any]:
     """Sizes are in bytes."""
-    names = {name for place in plan.devices + plan.hosts for parts in place.values() for name in parts}
+    names: set[str] = set()
+    for phases in plan.devices + plan.hosts:
+        for parts in phases.values():
+            names.update(parts)
     return {
         "parameters": plan.parameters,
         "fits": plan.fits,
@@ -33,14 +37,15 @@ def _as_data(plan: Plan, layouts: list[list[str]]) -> dict[str, Any]:
     }
 
 
-def _as_text(plan: Plan, layouts: list[list[str]]) -> str:
-    recipe, ranks = plan.recipe, plan.recipe.trainer_ranks
+def _as_text(plan: Plan, layouts: list[Overrides]) -> str:
+    recipe = plan.recipe
+    ranks = recipe.trainer_ranks
     lines = [
         f"{recipe.model.name}: {plan.parameters:,} parameters in {recipe.model.dtype}",
         f"{recipe.devices} {recipe.cluster.device} devices. The trainer has {describe(recipe)}.",
         *_table("Device", plan.devices[:ranks], plan.exact),
         *_table("Device", plan.devices[ranks:], plan.exact, first=ranks),
-        *_table("Host", plan.hosts, ()),
+        *_table("Host", plan.hosts, exact=()),
         "",
         "Each is the fullest of its kind. ~ marks an estimate.",
     ]
@@ -51,16 +56,44 @@ def _as_text(plan: Plan, layouts: list[list[str]]) -> str:
     lines.append(plan.verdict())
     if not plan.fits:
         lines.append("It would with any of:" if layouts else "No layout would. It needs more devices, or fewer tokens.")
-    return "\n".join([*lines, *(f"  {' '.join(overrides)}" for overrides in layouts)])
+    for overrides in layouts:
+        lines.append("  " + " ".join(overrides))
+    return "\n".join(lines)
 
 
 def _table(kind: str, places: list[Phases], exact: tuple[str, ...], first: int = 0) -> list[str]:
+    """Of the fullest of these devices or hosts, which are numbered from `first`."""
     if not places:
         return []
-    index, phases = max(enumerate(places, first), key=lambda item: sorted(p.total() for p in item[1].values())[::-1])
-    names = dict.fromkeys(name for parts in reversed(phases.values()) for name in +parts)
-    rows = {"~" * (name not in exact) + name.replace("_", " "): [p[name] for p in phases.values()] for name in names}
-    rows["~total"] = [parts.total() for parts in phases.values()]
-    cells = {name: [f"{size / GIB:.2f}" if size else "-" for size in sizes] for name, sizes in rows.items()}
-    header = {f"{kind} {index}, GiB": list(phases)}
-    return ["", *(f"{name:18}" + "".join(f"{cell:>10}" for cell in row) for name, row in (header | cells).items())]
+    fullest = max(places, key=_totals_from_the_largest)
+    number = first + places.index(fullest)
+    lines = ["", _row(f"{kind} {number}, GiB", list(fullest))]
+    for name in _part_names(fullest):
+        label = name.replace("_", " ")
+        if name not in exact:
+            label = f"~{label}"
+        lines.append(_row(label, [_in_gib(parts[name]) for parts in fullest.values()]))
+    lines.append(_row("~total", [_in_gib(parts.total()) for parts in fullest.values()]))
+    return lines
+
+
+def _totals_from_the_largest(phases: Phases) -> list[int]:
+    return sorted((parts.total() for parts in phases.values()), reverse=True)
+
+
+def _part_names(phases: Phases) -> list[str]:
+    """Of the parts that take any room. The last phase's come first, so that the trainer's head the table."""
+    names = []
+    for parts in reversed(phases.values()):
+        for name, size in parts.items():
+            if size > 0 and name not in names:
+                names.append(name)
+    return names
+
+
+def _row(label: str, cells: list[str]) -> str:
+    return f"{label:18}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def _in_gib(size: int) -> str:
+    return f"{size / GIB:.2f}" if size else "-"

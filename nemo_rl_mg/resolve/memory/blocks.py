@@ -1,9 +1,15 @@
-"""What each kind of layer holds: its weights in Megatron's order, and what it keeps for each token."""
+"""What each kind of layer holds: its weights in Megatron's order, and what it keeps for each token.
 
+The order counts, because it decides which data-parallel rank has a weight's optimizer state.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-Config = dict[str, Any]
+Config = dict[str, Any]  # a model's config.json
+
+MAMBA_CONV_WIDTH = 4
 
 
 @dataclass(frozen=True)
@@ -22,129 +28,202 @@ class Weight:
 @dataclass(frozen=True)
 class Block:
     weights: tuple[Weight, ...] = ()
-    saved: int = 0  # values that a token keeps for the backward pass, on all tensor-parallel ranks together
-    keys: int = 0  # values that a token has in the generator's cache...
-    key_heads: int = 1  # ...which can be split this many ways
-    state: int = 0  # float32 values that a sequence has there
+    activations: int = 0  # values that a token keeps for the backward pass, on all tensor-parallel ranks together
+    kv_cache: int = 0  # values that a token has in the generator's cache...
+    kv_heads: int = 1  # ...which can be split this many ways
+    recurrent_state: int = 0  # float32 values that a sequence has there
 
-    def on_one_of(self, expert_ranks: int) -> tuple[Weight, ...]:
-        experts = [place for place, weight in enumerate(self.weights) if weight.kind == "experts"]
-        if not experts:
+    def weights_on_a_rank(self, expert_parallel: int) -> tuple[Weight, ...]:
+        """With only one expert-parallel rank's experts. All the experts' weights are next to each other."""
+        expert_indices = [index for index, weight in enumerate(self.weights) if weight.kind == "experts"]
+        if not expert_indices:
             return self.weights
-        return self.weights[: experts[0] + len(experts) // expert_ranks] + self.weights[experts[-1] + 1 :]
+        local_experts_end = expert_indices[0] + len(expert_indices) // expert_parallel
+        all_experts_end = expert_indices[-1] + 1
+        return self.weights[:local_experts_end] + self.weights[all_experts_end:]
 
     def __add__(self, other: "Block") -> "Block":
-        sums = (self.weights + other.weights, self.saved + other.saved, self.keys + other.keys)
-        return Block(*sums, max(self.key_heads, other.key_heads), self.state + other.state)
+        return Block(
+            weights=self.weights + other.weights,
+            activations=self.activations + other.activations,
+            kv_cache=self.kv_cache + other.kv_cache,
+            kv_heads=max(self.kv_heads, other.kv_heads),
+            recurrent_state=self.recurrent_state + other.recurrent_state,
+        )
 
 
 def layers_of(config: Config) -> list[Block]:
     """An untested family is taken for a plain transformer."""
-    kind, count = config.get("model_type"), config.get("num_hidden_layers", 0)
-    if kind == "nemotron_h":
-        makers = {"M": _mamba, "*": _attention, "-": _mlp, "E": _experts}
-        makers |= {"mamba": _mamba, "linear_attention": _mamba, "mlp": _mlp, "moe": _experts}
-        pattern = config.get("layers_block_type") or config["hybrid_override_pattern"]
-        return [makers.get(name, _attention)(config) for name in pattern]
-    mixers = [_latent_attention if config.get("kv_lora_rank") else _attention] * count
-    if kind == "qwen3_next":
-        period = config.get("full_attention_interval", 4)
-        names = config.get("layer_types") or ["linear_attention" * bool((at + 1) % period) for at in range(count)]
-        mixers = [_delta_net if name == "linear_attention" else _attention for name in names]
-    dense = config.get("first_k_dense_replace", 0) if _expert_count(config) else count
-    return [mixer(config) + (_mlp if at < dense else _experts)(config) for at, mixer in enumerate(mixers)]
+    if config.get("model_type") == "nemotron_h":
+        return _hybrid_layers(config)
+    has_experts = _expert_count(config) > 0
+    first_moe_layer = config.get("first_k_dense_replace", 0)
+    layers = []
+    for index, attention in enumerate(_attention_kinds(config)):
+        mlp = _moe if has_experts and index >= first_moe_layer else _mlp
+        layers.append(attention(config) + mlp(config))
+    return layers
+
+
+def _hybrid_layers(config: Config) -> list[Block]:
+    """Each is one of Mamba, attention, an MLP and experts. config.json names them by letters or by words."""
+    kinds = {"M": _mamba, "mamba": _mamba, "linear_attention": _mamba, "-": _mlp, "mlp": _mlp, "E": _moe, "moe": _moe}
+    pattern = config.get("layers_block_type") or config["hybrid_override_pattern"]
+    return [kinds.get(name, _attention)(config) for name in pattern]
+
+
+def _attention_kinds(config: Config) -> list[Callable[[Config], Block]]:
+    """What makes the first half of each layer."""
+    layers = config.get("num_hidden_layers", 0)
+    if config.get("model_type") != "qwen3_next":
+        attention = _latent_attention if config.get("kv_lora_rank") else _attention
+        return [attention] * layers
+    if config.get("layer_types"):
+        return [_delta_net if name == "linear_attention" else _attention for name in config["layer_types"]]
+    interval = config.get("full_attention_interval", 4)
+    return [_attention if number % interval == 0 else _delta_net for number in range(1, layers + 1)]
 
 
 def _attention(config: Config) -> Block:
-    kind, hidden, heads = config.get("model_type"), config["hidden_size"], config["num_attention_heads"]
-    size, key_heads = config.get("head_dim") or hidden // heads, config.get("num_key_value_heads") or heads
-    queries, keys = heads * size, 2 * key_heads * size
-    is_gated, has_norms = kind == "qwen3_next", str(kind).startswith("qwen3")
-    outputs, has_biases = queries * (1 + is_gated) + keys, bool(config.get("attention_bias"))
-    weights = (
-        Weight(hidden, queries, "columns", "attention"),
-        *[Weight(hidden)] * has_biases,
-        Weight(outputs, hidden, "rows", "attention"),
-        *[Weight(outputs, split="rows")] * (has_biases or kind == "qwen2"),
-        Weight(hidden),
-        *[Weight(size)] * (2 * has_norms),
-    )
-    return Block(weights, 2 * hidden + (3 + 2 * is_gated) * queries + keys + outputs, keys, key_heads)
+    model_type = str(config.get("model_type"))
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    kv_heads = config.get("num_key_value_heads") or heads
+    query_size = heads * head_dim
+    kv_size = 2 * kv_heads * head_dim
+    gate_size = query_size if model_type == "qwen3_next" else 0
+    qkv_size = query_size + gate_size + kv_size
+
+    weights = [Weight(hidden, query_size, "columns", "attention")]  # linear_proj
+    if config.get("attention_bias"):
+        weights.append(Weight(hidden))
+    weights.append(Weight(qkv_size, hidden, "rows", "attention"))  # linear_qkv
+    if config.get("attention_bias") or model_type == "qwen2":
+        weights.append(Weight(qkv_size, split="rows"))
+    weights.append(Weight(hidden))  # the input's norm
+    if model_type.startswith("qwen3"):
+        weights += [Weight(head_dim), Weight(head_dim)]  # q_layernorm and k_layernorm
+
+    activations = 2 * hidden + 3 * query_size + 2 * gate_size + kv_size + qkv_size
+    return Block(tuple(weights), activations, kv_cache=kv_size, kv_heads=kv_heads)
 
 
 def _latent_attention(config: Config) -> Block:
-    hidden, heads, rope = config["hidden_size"], config["num_attention_heads"], config["qk_rope_head_dim"]
-    queries, values = heads * (config["qk_nope_head_dim"] + rope), heads * config["v_head_dim"]
-    query_rank, rank, keys = config.get("q_lora_rank") or 0, config["kv_lora_rank"], queries - heads * rope + values
-    weights = (
-        Weight(hidden),
-        Weight(hidden, values, "columns", "attention"),
-        *[Weight(query_rank, hidden, "rows")] * bool(query_rank),
-        Weight(queries, query_rank or hidden, "rows", "attention"),
-        Weight(rank + rope, hidden, "rows"),
-        Weight(keys, rank, "rows", "attention"),
-        *(Weight(size) for size in (query_rank, rank) if size),
-    )
-    return Block(weights, 2 * (hidden + query_rank + rank + queries) + 3 * values, rank + rope)
+    hidden = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    rope_dim = config["qk_rope_head_dim"]
+    nope_dim = config["qk_nope_head_dim"]
+    query_size = heads * (nope_dim + rope_dim)
+    value_size = heads * config["v_head_dim"]
+    query_rank = config.get("q_lora_rank") or 0
+    kv_rank = config["kv_lora_rank"]
+
+    weights = [
+        Weight(hidden),  # input_layernorm
+        Weight(hidden, value_size, "columns", "attention"),  # linear_proj
+    ]
+    if query_rank:
+        weights.append(Weight(query_rank, hidden, "rows"))  # linear_q_down_proj
+        weights.append(Weight(query_size, query_rank, "rows", "attention"))  # linear_q_up_proj
+    else:
+        weights.append(Weight(query_size, hidden, "rows", "attention"))  # linear_q_proj
+    weights.append(Weight(kv_rank + rope_dim, hidden, "rows"))  # linear_kv_down_proj
+    weights.append(Weight(heads * nope_dim + value_size, kv_rank, "rows", "attention"))  # linear_kv_up_proj
+    if query_rank:
+        weights.append(Weight(query_rank))  # q_layernorm
+    weights.append(Weight(kv_rank))  # kv_layernorm
+
+    activations = 2 * (hidden + query_rank + kv_rank + query_size) + 3 * value_size
+    return Block(tuple(weights), activations, kv_cache=kv_rank + rope_dim)
 
 
 def _mamba(config: Config) -> Block:
-    hidden, heads, state = config["hidden_size"], config["mamba_num_heads"], config["ssm_state_size"]
+    hidden = config["hidden_size"]
+    heads = config["mamba_num_heads"]
+    state_size = config["ssm_state_size"]
     inner = heads * config["mamba_head_dim"]
-    mixed = inner + 2 * config["n_groups"] * state
+    conv_dim = inner + 2 * config["n_groups"] * state_size  # x, B and C
     weights = (
-        Weight(mixed, 4, "rows"),
-        Weight(mixed, split="rows"),
-        Weight(heads, split="rows"),
-        *[Weight(heads, split="rows", is_float32=True)] * 2,
-        Weight(inner + mixed + heads, hidden, "rows", "mamba"),
-        Weight(hidden),
-        Weight(inner, split="rows"),
-        Weight(hidden, inner, "columns"),
+        Weight(conv_dim, MAMBA_CONV_WIDTH, "rows"),  # the convolution
+        Weight(conv_dim, split="rows"),  # its bias
+        Weight(heads, split="rows"),  # dt_bias
+        Weight(heads, split="rows", is_float32=True),  # A_log
+        Weight(heads, split="rows", is_float32=True),  # D
+        Weight(inner + conv_dim + heads, hidden, "rows", "mamba"),  # in_proj
+        Weight(hidden),  # the input's norm
+        Weight(inner, split="rows"),  # the output's norm
+        Weight(hidden, inner, "columns"),  # out_proj
     )
-    return Block(weights, 2 * hidden + mixed + 4 * inner, state=inner * state + 3 * mixed)
+    activations = 2 * hidden + conv_dim + 4 * inner
+    conv_state = (MAMBA_CONV_WIDTH - 1) * conv_dim
+    return Block(weights, activations, recurrent_state=inner * state_size + conv_state)
 
 
 def _delta_net(config: Config) -> Block:
-    hidden, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
-    key_size, width = config["linear_key_head_dim"], config.get("linear_conv_kernel_dim", 4)
-    inner = heads * size
-    mixed = inner + 2 * config["linear_num_key_heads"] * key_size
+    hidden = config["hidden_size"]
+    heads = config["linear_num_value_heads"]
+    value_dim = config["linear_value_head_dim"]
+    key_dim = config["linear_key_head_dim"]
+    conv_width = config.get("linear_conv_kernel_dim", 4)
+    inner = heads * value_dim
+    conv_dim = inner + 2 * config["linear_num_key_heads"] * key_dim  # values, queries and keys
     weights = (
-        *[Weight(heads, split="rows")] * 2,
-        Weight(inner + mixed + 2 * heads, hidden, "rows"),
-        Weight(hidden),
-        Weight(mixed, width, "rows"),
-        Weight(size),
-        Weight(hidden, inner, "columns"),
+        Weight(heads, split="rows"),  # dt_bias
+        Weight(heads, split="rows"),  # A_log
+        Weight(inner + conv_dim + 2 * heads, hidden, "rows"),  # in_proj
+        Weight(hidden),  # the input's norm
+        Weight(conv_dim, conv_width, "rows"),  # the convolution
+        Weight(value_dim),  # out_norm
+        Weight(hidden, inner, "columns"),  # out_proj
     )
-    saved = 2 * hidden + 3 * mixed + 2 * heads * key_size + 6 * inner
-    return Block(weights, saved, state=inner * key_size + (width - 1) * mixed)
+    activations = 2 * hidden + 3 * conv_dim + 2 * heads * key_dim + 6 * inner
+    conv_state = (conv_width - 1) * conv_dim
+    return Block(weights, activations, recurrent_state=inner * key_dim + conv_state)
 
 
 def _mlp(config: Config) -> Block:
-    hidden, block = config["hidden_size"], _feed_forward(config, config["intermediate_size"])
-    (up, down), has_biases = block.weights, bool(config.get("mlp_bias"))
-    weights = (up, *[Weight(up.rows, split="rows")] * has_biases, Weight(hidden), down, *[Weight(hidden)] * has_biases)
-    return Block(weights, 2 * hidden + block.saved)
+    hidden = config["hidden_size"]
+    feed_forward = _feed_forward(config, config["intermediate_size"])
+    fc1, fc2 = feed_forward.weights
+    norm = Weight(hidden)
+    weights: tuple[Weight, ...] = (fc1, norm, fc2)
+    if config.get("mlp_bias"):
+        weights = (fc1, Weight(fc1.rows, split="rows"), norm, fc2, Weight(hidden))
+    return Block(weights, 2 * hidden + feed_forward.activations)
 
 
-def _experts(config: Config) -> Block:
-    hidden, count, used = config["hidden_size"], _expert_count(config), config["num_experts_per_tok"]
-    size = config.get("moe_intermediate_size") or config["intermediate_size"]
-    expert = _feed_forward(config, size)
-    weights = tuple(replace(weight, kind="experts") for weight in expert.weights) * count
-    saved = 2 * hidden + 2 * count + used * (hidden + expert.saved + size)
-    block = Block((Weight(hidden), Weight(count, hidden, kind="router"), *weights), saved)
-    if gated := config.get("shared_expert_intermediate_size"):
-        return block + Block((Weight(hidden),), hidden) + _feed_forward(config, gated)
-    shared = config.get("moe_shared_expert_intermediate_size") or config.get("n_shared_experts", 0) * size
-    return block + _feed_forward(config, shared) if shared else block
+def _moe(config: Config) -> Block:
+    hidden = config["hidden_size"]
+    experts = _expert_count(config)
+    top_k = config["num_experts_per_tok"]
+    expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
+    expert = _feed_forward(config, expert_size)
+
+    norm = Weight(hidden)
+    router = Weight(experts, hidden, kind="router")
+    one_expert = tuple(replace(weight, kind="experts") for weight in expert.weights)
+    activations = 2 * hidden + 2 * experts + top_k * (hidden + expert.activations + expert_size)
+    routed = Block((norm, router) + one_expert * experts, activations)
+    return routed + _shared_experts(config, expert_size)
+
+
+def _shared_experts(config: Config, expert_size: int) -> Block:
+    gated_size = config.get("shared_expert_intermediate_size")
+    if gated_size:
+        gate = Block((Weight(config["hidden_size"]),), activations=config["hidden_size"])
+        return gate + _feed_forward(config, gated_size)
+    size = config.get("moe_shared_expert_intermediate_size") or config.get("n_shared_experts", 0) * expert_size
+    return _feed_forward(config, size) if size else Block()
 
 
 def _feed_forward(config: Config, size: int) -> Block:
-    hidden, wide = config["hidden_size"], size * (1 if config.get("model_type") == "nemotron_h" else 2)
-    return Block((Weight(wide, hidden, "rows", "mlp"), Weight(hidden, size, "columns", "mlp")), wide + size)
+    hidden = config["hidden_size"]
+    is_gated = config.get("model_type") != "nemotron_h"
+    fc1_size = 2 * size if is_gated else size
+    fc1 = Weight(fc1_size, hidden, "rows", "mlp")
+    fc2 = Weight(hidden, size, "columns", "mlp")
+    return Block((fc1, fc2), activations=fc1_size + size)
 
 
 def _expert_count(config: Config) -> int:

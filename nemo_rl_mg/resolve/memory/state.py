@@ -2,71 +2,125 @@
 
 import math
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.resolve.memory import buffers
 from nemo_rl_mg.resolve.memory.blocks import Weight
 
-Parts = Counter[str]  # bytes. "gathered" is what a save brings together on the host.
+# Bytes, by what they hold. "gathered" is what a save brings together on the host.
+# Being counters, `a + b` leaves out the parts that are 0, and `a.update(b)` adds and keeps them.
+Parts = Counter[str]
+
+# Bytes for each trained value.
+FLOAT32_BYTES = 4  # a gradient, or a master weight
+MOMENTS_BYTES = 8  # Adam's two
+OPTIMIZER_BYTES = FLOAT32_BYTES + MOMENTS_BYTES
+
+
+class _BufferKey(NamedTuple):
+    """Megatron's DDP has one buffer for each."""
+
+    is_expert_parallel: bool
+    value_bytes: int
 
 
 class State:
     """Each method takes the whole tensors of which a rank has a slice."""
 
     def __init__(self, recipe: ResolvedRecipe, is_trained: bool) -> None:
-        self._recipe, self._is_trained = recipe, is_trained
+        self._recipe = recipe
+        self._is_trained = is_trained
         self.ranks = recipe.trainer_ranks // recipe.parallel.pipeline
         self.value_bytes = 2 if recipe.model.dtype == "bfloat16" else 4
 
-    def replicated(self, weights: list[Weight], is_first: bool, is_tied: bool) -> list[Parts]:
-        recipe, parallel = self._recipe, self._recipe.parallel
-        experts_are_apart = parallel.expert > 1 or parallel.expert_tensor != parallel.tensor
-        frozen, by_buffer = 0, defaultdict(list)
-        for weight in reversed(weights):
-            is_expert, width = weight.kind == "experts", self._width(weight)
-            ways = parallel.expert_tensor if is_expert else parallel.tensor if weight.split else 1
-            trained = self._trained_sizes(weight)
-            frozen += 0 if trained and not recipe.model.lora else weight.size // ways * width
-            is_alone = is_tied and parallel.pipeline > 1 and weight.kind == "embedding"
-            for size in trained:
-                by_buffer[is_expert and experts_are_apart, width].append((size // ways, is_alone))
+    def replicated(self, weights: list[Weight], is_first_stage: bool, is_tied: bool) -> list[Parts]:
+        """With DDP and the distributed optimizer: replicas hold the same weights, and share the optimizer's state."""
+        parallel = self._recipe.parallel
+        frozen_bytes = self._frozen_bytes(weights)
+        ranks = [Parts(weights=frozen_bytes) for _ in range(self.ranks)]
 
-        ranks, replicas = [Parts(weights=frozen) for _ in range(self.ranks)], self.ranks // parallel.tensor
-        has_buckets = is_first and parallel.overlap_communication and replicas > 1
-        bucket = buffers.bucket_size(replicas) if has_buckets else math.inf
-        for (is_expert, width), parameters in by_buffer.items():
-            stride = parallel.expert * parallel.expert_tensor if is_expert else parallel.tensor
-            total, held = buffers.lay_out(parameters, self.ranks // stride, bucket)
+        replicas = self.ranks // parallel.tensor
+        has_buckets = is_first_stage and parallel.overlap_communication and replicas > 1
+        bucket_size = buffers.bucket_size(replicas) if has_buckets else math.inf
+        for key, parameters in self._buffers(weights, is_tied).items():
+            # The ranks of one replica are neighbours. With 2 in each, ranks 0 to 3 have the shards 0, 0, 1 and 1.
+            ranks_per_replica = parallel.expert * parallel.expert_tensor if key.is_expert_parallel else parallel.tensor
+            buffer_size, shard_sizes = buffers.lay_out(parameters, self.ranks // ranks_per_replica, bucket_size)
+            is_own_master = key.value_bytes == FLOAT32_BYTES
+            optimizer_bytes = MOMENTS_BYTES if is_own_master else OPTIMIZER_BYTES
             for rank, parts in enumerate(ranks):
-                own = held[rank // stride]
-                masters = 0 if width == 4 else 4 * own  # a float32 weight is its own master
-                parts.update(self._parts(total * width, total, movable=8 * own + masters), gathered=12 * total)
+                shard_size = shard_sizes[rank // ranks_per_replica]
+                parts.update(self._parts(buffer_size * key.value_bytes, buffer_size, optimizer_bytes * shard_size))
+                parts["gathered"] += OPTIMIZER_BYTES * buffer_size
         return ranks
 
     def sharded(self, weights: list[Weight]) -> list[Parts]:
-        """Without FSDP's padding."""
+        """With FSDP, but without its padding."""
         parts = Parts()
         for weight, count in Counter(weights).items():
-            width, held = self._width(weight), count * weight.size
-            share = held * (self._recipe.parallel.expert if weight.kind == "experts" else 1) // self.ranks
-            trained = share * len(self._trained_sizes(weight))
-            parts.update(self._parts(share * width, trained, movable=8 * trained), optimizer=4 * trained)
-            parts.update(whole_weights=held * width, gathered=12 * trained)
+            value_bytes = self._value_bytes(weight)
+            local_values = count * weight.size
+            # Each expert-parallel rank has other experts.
+            all_values = local_values * self._recipe.parallel.expert if weight.kind == "experts" else local_values
+            shard_size = all_values // self.ranks
+            trained_values = shard_size * len(self._trained_sizes(weight))
+            parts.update(self._parts(shard_size * value_bytes, trained_values, MOMENTS_BYTES * trained_values))
+            parts["optimizer"] += FLOAT32_BYTES * trained_values  # the master weights never move to the host
+            parts["whole_weights"] += local_values * value_bytes
+            parts["gathered"] += OPTIMIZER_BYTES * trained_values
         return [parts] * self.ranks
 
-    def _parts(self, weight_bytes: int, gradients: int, movable: int) -> Parts:
-        """`movable` bytes of the optimizer's can be on the host."""
+    def _frozen_bytes(self, weights: list[Weight]) -> int:
+        """Of a rank's weights that are in no buffer."""
+        total = 0
+        for weight in weights:
+            if self._recipe.model.lora or not self._trained_sizes(weight):
+                total += weight.size // self._slices(weight) * self._value_bytes(weight)
+        return total
+
+    def _buffers(self, weights: list[Weight], is_tied: bool) -> dict[_BufferKey, list[tuple[int, bool]]]:
+        """The trained parameters of each of a rank's buffers, as `buffers.lay_out` takes them."""
+        parallel = self._recipe.parallel
+        experts_have_own_buffer = parallel.expert > 1 or parallel.expert_tensor != parallel.tensor
+        parameters = defaultdict(list)
+        for weight in reversed(weights):
+            key = _BufferKey(weight.kind == "experts" and experts_have_own_buffer, self._value_bytes(weight))
+            # The first and the last stage each hold a tied embedding, and must shard it alike.
+            needs_own_bucket = is_tied and parallel.pipeline > 1 and weight.kind == "embedding"
+            for size in self._trained_sizes(weight):
+                parameters[key].append((size // self._slices(weight), needs_own_bucket))
+        return parameters
+
+    def _parts(self, weight_bytes: int, gradient_values: int, movable_bytes: int) -> Parts:
+        """`movable_bytes` of the optimizer's can be on the host."""
         recipe = self._recipe
-        reference = weight_bytes if recipe.algorithm.kl_coef and not recipe.model.lora else 0
-        place = "optimizer_on_host" if recipe.optimizer.on_host else "optimizer"
-        return Parts({"weights": weight_bytes, "gradients": 4 * gradients, "reference": reference, place: movable})
+        has_reference = recipe.algorithm.kl_coef and not recipe.model.lora
+        parts = Parts(
+            weights=weight_bytes,
+            gradients=FLOAT32_BYTES * gradient_values,
+            reference=weight_bytes if has_reference else 0,
+        )
+        parts["optimizer_on_host" if recipe.optimizer.on_host else "optimizer"] = movable_bytes
+        return parts
 
     def _trained_sizes(self, weight: Weight) -> list[int]:
         """Its own, or those of its adapter's factors, in the order of the backward pass."""
-        lora, is_frozen = self._recipe.model.lora, weight.kind == "router" and self._recipe.model.freeze_router
-        if not self._is_trained or is_frozen or (lora and weight.kind not in lora.targets):
+        model = self._recipe.model
+        is_frozen_router = weight.kind == "router" and model.freeze_router
+        if not self._is_trained or is_frozen_router:
             return []
-        return [lora.rank * weight.rows, lora.rank * weight.columns] if lora else [weight.size]
+        if not model.lora:
+            return [weight.size]
+        if weight.kind not in model.lora.targets:
+            return []
+        return [model.lora.rank * weight.rows, model.lora.rank * weight.columns]
 
-    def _width(self, weight: Weight) -> int:
-        return 4 if weight.is_float32 else self.value_bytes
+    def _slices(self, weight: Weight) -> int:
+        """How many tensor-parallel ranks split it."""
+        if weight.kind == "experts":
+            return self._recipe.parallel.expert_tensor
+        return self._recipe.parallel.tensor if weight.split else 1
+
+    def _value_bytes(self, weight: Weight) -> int:
+        return FLOAT32_BYTES if weight.is_float32 else self.value_bytes
