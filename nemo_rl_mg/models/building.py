@@ -4,9 +4,10 @@ from enum import Enum
 from typing import Any
 
 import torch
+from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.model_bridge import ModelConfigNotSupportedError
 from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer.module import convert_module_to_dtype_except_fp32_marked
+from megatron.core.transformer.module import MegatronModule, convert_module_to_dtype_except_fp32_marked
 
 from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import ResolvedRecipe
@@ -17,36 +18,39 @@ from nemo_rl_mg.models.options import megatron_options
 from nemo_rl_mg.models.portable import specs
 
 
-def build_chunks(bridge: Any, recipe: ResolvedRecipe, family: Family) -> list[Any]:
+def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, family: Family) -> list[MegatronModule]:
     """One for each virtual stage, without weights."""
+    # The bridge describes some families by a model config, and the others by a provider. Both take Megatron's options.
     try:
-        config, build = bridge.get_model_config(), None
+        config = bridge.get_model_config()
+        is_provider = False
     except ModelConfigNotSupportedError:
         config = bridge.to_megatron_provider(load_weights=False)
-        build = config.provide_distributed_model
-    pattern = getattr(config, "hybrid_layer_pattern", None)
+        is_provider = True
+
+    hybrid_pattern = getattr(config, "hybrid_layer_pattern", None)
+    hf_config = bridge.hf_pretrained.config.get_text_config()
+    # Each overrides those above it.
     options = (
-        megatron_options(recipe, shape_of(recipe).layers, pattern)
+        megatron_options(recipe, shape_of(recipe).layers, hybrid_pattern)
         | fusions(recipe, config, family.is_tested)
-        | family.megatron(bridge.hf_pretrained.config.get_text_config())
+        | family.megatron(hf_config)
         | recipe.model.megatron
     )
     for name, value in options.items():
-        kind = type(getattr(config, name, None))
-        if issubclass(kind, Enum) and isinstance(value, str):
-            if value not in kind.__members__:
-                raise InputError(f"model.megatron.{name} must be {' or '.join(kind.__members__)}, not {value}.")
-            value = kind[value]
-        setattr(config, name, value)
+        _set_option(config, name, value)
     if not recipe.model.uses_transformer_engine:
-        specs.use_portable_layers(config, is_hybrid=bool(pattern))
-    bare = {"wrap_with_ddp": False, "mixed_precision_wrapper": None}
+        specs.use_portable_layers(config, is_hybrid=bool(hybrid_pattern))
+
     try:
-        if build:
+        if is_provider:
             config.finalize()
-        chunks = build(**bare) if build else bridge.get_model(config, load_weights=False, **bare)
+            chunks = config.provide_distributed_model(wrap_with_ddp=False, mixed_precision_wrapper=None)
+        else:
+            chunks = bridge.get_model(config, load_weights=False, wrap_with_ddp=False, mixed_precision_wrapper=None)
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise InputError(f"Megatron refuses this model with these options: {error}") from error
+
     for chunk in chunks:
         if not family.is_tested:  # the tested ones make each tensor in the precision that it needs
             convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
@@ -55,7 +59,18 @@ def build_chunks(bridge: Any, recipe: ResolvedRecipe, family: Family) -> list[An
     return list(chunks)
 
 
-def _refuse_unusual_head(chunk: Any) -> None:
+def _set_option(config: Any, name: str, value: object) -> None:
+    """Where Megatron has an enum, a recipe has the name of one of its members."""
+    default = getattr(config, name, None)
+    if isinstance(default, Enum) and isinstance(value, str):
+        members = type(default).__members__
+        if value not in members:
+            raise InputError(f"model.megatron.{name} must be {' or '.join(members)}, not {value}.")
+        value = members[value]
+    setattr(config, name, value)
+
+
+def _refuse_unusual_head(chunk: MegatronModule) -> None:
     """Tokens are scored from the output layer's weight alone."""
     head = getattr(chunk, "output_layer", None)
     is_plain = head is None or (type(head).forward is ColumnParallelLinear.forward and head.bias is None)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from megatron.core.activations import squared_relu
+from megatron.core.transformer import TransformerConfig
 from torch.nn import functional as F
 
 from nemo_rl_mg.config import ResolvedRecipe
@@ -21,11 +22,14 @@ PORTABLE = {
 }
 
 
-def fusions(recipe: ResolvedRecipe, config: Any, is_tested: bool) -> dict[str, Any]:
+def fusions(recipe: ResolvedRecipe, config: TransformerConfig, is_tested: bool) -> dict[str, Any]:
     """`config` is the bridge's. An untested family keeps the bridge's choices."""
     if not recipe.model.uses_transformer_engine:
         return PORTABLE | _compiled(config, on_gpu=recipe.cluster.device == "cuda")
-    options = {"moe_router_fusion": False, "gradient_accumulation_fusion": False}  # that router can't replay routes
+    options = {
+        "moe_router_fusion": False,  # that router can't replay routes
+        "gradient_accumulation_fusion": False,
+    }
     lora = recipe.model.lora
     if is_tested:
         options |= _compiled(config, on_gpu=True)
@@ -37,7 +41,7 @@ def fusions(recipe: ResolvedRecipe, config: Any, is_tested: bool) -> dict[str, A
     return options
 
 
-def _compiled(config: Any, on_gpu: bool) -> dict[str, bool]:
+def _compiled(config: TransformerConfig, on_gpu: bool) -> dict[str, bool]:
     """Those that `torch.compile` makes, which on a CPU takes longer than they save."""
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu
     return {

@@ -1,6 +1,8 @@
 """From `model.name` to a folder, without touching the network if the model has been downloaded."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,27 @@ from nemo_rl_mg.models.random_weights import write_random_model
 
 INDEX = "model.safetensors.index.json"
 SIDE_FILES = [
-    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model"),
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
 ]
+FINGERPRINT_PIECES = 64  # of each file
+FINGERPRINT_PIECE_BYTES = 4096
 
 
 def read_config(name: str) -> dict[str, Any]:
     """The model's config.json, and nothing more of it."""
-    folder = _local(name) or _download(name, ["config.json"])
+    folder = _local(name)
+    if folder is None:
+        folder = _download(name, ["config.json"])
     try:
         config = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError) as error:
@@ -31,53 +45,64 @@ def read_config(name: str) -> dict[str, Any]:
 def fetch(name: str) -> Path:
     """A folder that holds the whole model."""
     folder = _local(name)
-    if folder and not weight_files(folder)[0].exists() and read_config(name).get("random_weights"):
+    lacks_weights = folder is not None and not weight_files(folder)[0].exists()
+    if lacks_weights and read_config(name).get("random_weights"):
         return _with_random_weights(name)
-    if not Path(name).is_dir() and not (folder and _is_whole(folder)):
-        folder = _download(name)
-    assert folder is not None
-    if missing := [file for file in weight_files(folder) if not file.exists()]:
-        raise InputError(f"model.name: {missing[0]} is missing. Weights must be safetensors.")
+    is_hub_id = not Path(name).is_dir()
+    if folder is None or (is_hub_id and not _is_whole(folder)):
+        folder = _download_model(name, with_weights=True)
+    for file in weight_files(folder):
+        if not file.exists():
+            raise InputError(f"model.name: {file} is missing. Weights must be safetensors.")
     return folder
 
 
 def side_files(name: str) -> list[Path]:
     """The config and the tokenizer, without the weights."""
     folder = _local(name)
-    if not (folder and (Path(name).is_dir() or (folder / "tokenizer_config.json").exists())):
-        folder = _download(name, weights=False)
+    is_hub_id = not Path(name).is_dir()
+    if folder is None or (is_hub_id and not _has_tokenizer(folder)):
+        folder = _download_model(name, with_weights=False)
     return [folder / file for file in SIDE_FILES if (folder / file).exists()]
 
 
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).exists():
         return [folder / "model.safetensors"]
-    return [folder / file for file in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+    weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
+    return [folder / file for file in sorted(set(weight_map.values()))]
 
 
 def identity(name: str) -> str:
     """From pieces from all over the weights, which tell one model from another without reading it whole."""
     digest = xxhash.xxh3_64()
     for file in weight_files(fetch(name)):
+        size = file.stat().st_size
         with file.open("rb") as stream:
-            for piece in range(64):
-                stream.seek(file.stat().st_size * piece // 64)
-                digest.update(stream.read(4096))
+            for piece in range(FINGERPRINT_PIECES):
+                stream.seek(size * piece // FINGERPRINT_PIECES)
+                digest.update(stream.read(FINGERPRINT_PIECE_BYTES))
     return f"a model with the fingerprint {digest.hexdigest()}"
 
 
 def _with_random_weights(name: str) -> Path:
-    files, config = side_files(name), read_config(name)
+    files = side_files(name)
+    config = read_config(name)
     del config["random_weights"]
     key = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
     return cached(cache_directory() / f"random-model-{key}", lambda folder: write_random_model(folder, config, files))
 
 
 def _is_whole(folder: Path) -> bool:
-    return all(file.exists() for file in (*weight_files(folder), folder / "tokenizer_config.json"))
+    return all(file.exists() for file in weight_files(folder)) and _has_tokenizer(folder)
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists()
 
 
 def _local(name: str) -> Path | None:
+    """The user's own folder, or the model's in the hub's cache, which may have only some of its files."""
     if Path(name).is_dir():
         return Path(name)
     if name.count("/") > 1 or name.startswith(("/", ".", "~")):
@@ -91,17 +116,30 @@ def _local(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def _download(name: str, files: list[str] | None = None, weights: bool = True) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+def _download_model(name: str, with_weights: bool) -> Path:
+    from huggingface_hub import model_info
 
+    with _hub_errors(name):
+        on_hub = {sibling.rfilename for sibling in model_info(name).siblings or []}
+        # Weights come last, so that a folder which has them has everything.
+        folder = _download(name, [file for file in (*SIDE_FILES, INDEX) if file in on_hub])
+        weights = [file.name for file in weight_files(folder)] if with_weights else []
+        return _download(name, ["config.json", *weights])
+
+
+def _download(name: str, files: list[str]) -> Path:
+    """Returns their folder in the hub's cache."""
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(name):
+        paths = [hf_hub_download(name, file) for file in files]
+        return Path(paths[0]).parent
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
     try:
-        if files is None:
-            listed = {sibling.rfilename for sibling in model_info(name).siblings or []}
-            # Weights come last, so that a folder which has them has everything.
-            files = [file for file in (*SIDE_FILES, INDEX) if file in listed]
-            folder = _download(name, files)
-            files = ["config.json", *(file.name for file in weight_files(folder) if weights)]
-        return [Path(hf_hub_download(name, file)) for file in files][0].parent  # noqa: RUF015 (all must download)
+        yield
     except InputError:
         raise
     except Exception as error:

@@ -1,6 +1,6 @@
 """The residual stream after each layer, for finding where two implementations of a model part."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -22,14 +22,18 @@ def recording(layers: dict[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
     """Gives what each layer first puts out meanwhile, as [tokens, H] in float32 on the host."""
     outputs: dict[int, Tensor] = {}
 
-    def record(number: int, module: nn.Module, inputs: object, output: Any) -> None:
-        # vLLM leaves adding a layer's result to the stream to the next norm, so it gives the two apart.
-        terms = [term for term in (output[:2] if isinstance(output, tuple) else [output]) if term is not None]
-        stream: Any = sum(term.detach().float() for term in terms)
-        outputs.setdefault(number, stream.flatten(0, -2).cpu())
+    def record(number: int, module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        outputs.setdefault(number, _residual_stream(output).flatten(0, -2).cpu())
 
     with ExitStack() as exits:
         for number, layer in layers.items():
-            hook: Callable[..., None] = partial(record, number)
-            exits.callback(layer.register_forward_hook(hook).remove)
+            hook = layer.register_forward_hook(partial(record, number))
+            exits.callback(hook.remove)
         yield outputs
+
+
+def _residual_stream(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """vLLM leaves adding a layer's result to the stream to the next norm, so it gives the two apart."""
+    terms = output[:2] if isinstance(output, tuple) else (output,)
+    first, *others = [term.detach().float() for term in terms if term is not None]
+    return sum(others, start=first.clone())  # a copy, since the next layer may write over its input

@@ -1,20 +1,28 @@
-"""The bridge's LoRA adapters on a model: their first values, their factors, and merged weights."""
+"""The bridge's LoRA adapters on a model: their first values, their factors, and merged weights.
+
+A weight [outputs, inputs] has two factors. A, [rank, inputs], is its adapter's `linear_in`, and B, [outputs, rank], is
+its `linear_out`.
+"""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
+import torch.distributed as dist
+from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
 from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.peft.lora_layers import LoRALinear
 from megatron.bridge.peft.lora_merge import LoRAMerge
+from megatron.bridge.peft.utils import ParallelLinearAdapter
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
+from torch.nn import functional as F
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels.ranks import Ranks
-from nemo_rl_mg.models.experts import Read, stored_names
+from nemo_rl_mg.models.experts import Read, hf_names
 from nemo_rl_mg.models.peft_folder import Factors
 
 # The ends of Megatron's names. PEFT refuses an adapter on Mamba's output projection.
@@ -28,37 +36,48 @@ TARGETS = {
 class Adapters:
     """Megatron fuses q, k and v, and gate and up, so each of those sets shares its first factor, A."""
 
-    def __init__(self, chunks: list[Any], tasks: list[Any], recipe: ResolvedRecipe) -> None:
-        assert recipe.model.lora
-        self._chunks, options = chunks, recipe.model.lora
-        self._rank, self._alpha = options.rank, options.scale * options.rank
-        chosen = {name for chunk in chunks for name, _ in chunk.named_modules() if _kind(name) in options.targets}
-        everywhere = torch.tensor(len(chosen), device=recipe.cluster.device)
-        torch.distributed.all_reduce(everywhere)
-        if not everywhere:
-            raise InputError(f"model.lora.targets: the model has no {' or '.join(options.targets)} projection.")
-        self._peft = LoRA(target_modules=sorted(chosen), dim=self._rank, alpha=self._alpha)
+    def __init__(self, chunks: list[MegatronModule], tasks: list[WeightConversionTask], recipe: ResolvedRecipe) -> None:
+        lora = recipe.model.lora
+        assert lora
+        self._chunks = chunks
+        self._lora_rank = lora.rank
+        self._alpha = lora.scale * lora.rank
+
+        target_modules = _target_modules(chunks, lora.targets, recipe.cluster.device)
+        self._peft = LoRA(target_modules=target_modules, dim=self._lora_rank, alpha=self._alpha)
         for chunk in chunks:
             chunk.requires_grad_(False)
-        if chosen:
+        if target_modules:  # a pipeline stage may have none
             self._peft(chunks)
-        wrapped = [module for chunk in chunks for module in chunk.modules() if isinstance(module, LoRALinear)]
-        self._adapters = {module.to_wrap.weight: module.adapter for module in wrapped}
-        self._names = {task.param_weight: stored_names(task) for task in tasks if task.param_weight in self._adapters}
-        for module in wrapped:
-            if hasattr(module.to_wrap, "layer_norm_weight"):
-                module.to_wrap.return_layernorm_output = True
-            self._initialise(module.to_wrap.weight, recipe.train.seed)
+
+        layers: list[LoRALinear] = []
+        for chunk in chunks:
+            layers += [module for module in chunk.modules() if isinstance(module, LoRALinear)]
+        # Both are by the frozen weight.
+        self._adapters = {layer.to_wrap.weight: layer.adapter for layer in layers}
+        self._hf_names = {task.param_weight: hf_names(task) for task in tasks if task.param_weight in self._adapters}
+        for layer in layers:
+            if hasattr(layer.to_wrap, "layer_norm_weight"):  # the adapter's input is then that norm's output
+                layer.to_wrap.return_layernorm_output = True
+            self._initialise(layer.to_wrap.weight, recipe.train.seed)
 
     def switched_off(self) -> AbstractContextManager[None]:
         return self._peft.disable_adapter(self._chunks)
 
     @torch.no_grad()
     def merged(self, weight: Tensor) -> Tensor:
-        if (adapter := self._adapters.get(weight)) is None:
+        adapter = self._adapters.get(weight)
+        if adapter is None:
             return weight
-        parts = (one.float() for one in (weight, adapter.linear_out.weight, adapter.linear_in.weight))
-        return LoRAMerge().merge(*parts, self._alpha, self._rank, tp_group=adapter.tp_group).to(weight.dtype)
+        merged = LoRAMerge().merge(
+            weight.float(),
+            adapter.linear_out.weight.float(),
+            adapter.linear_in.weight.float(),
+            self._alpha,
+            self._lora_rank,
+            tp_group=adapter.tp_group,
+        )
+        return merged.to(weight.dtype)
 
     @torch.no_grad()
     def factors(self, export: Callable[[Read], Iterator[tuple[str, Tensor]]]) -> Factors:
@@ -66,40 +85,77 @@ class Adapters:
 
         B's rows are in its weight's order, so it is exported as that weight's first columns.
         """
+        a_by_name = self._gather_a()
+        factors = {}
+        for name, padded_b in export(self._padded_b):
+            if name in a_by_name:
+                b = padded_b[:, : self._lora_rank].to("cpu", copy=True)
+                factors[name] = (a_by_name[name], b)
+        return factors
 
-        def widened(weight: Tensor) -> Tensor:
-            if (adapter := self._adapters.get(weight)) is None:
-                return weight
-            b = adapter.linear_out.weight
-            b = Ranks(adapter.tp_group).gather(b, 0) if adapter.input_is_parallel else b
-            return torch.nn.functional.pad(b, (0, weight.shape[1] - self._rank))
-
-        own: dict[str, Tensor] = {}
+    def _gather_a(self) -> dict[str, Tensor]:
+        """Each whole A, on the first rank's host. The other ranks get none."""
+        local: dict[str, Tensor] = {}
         for weight, adapter in self._adapters.items():
-            a = Ranks(adapter.tp_group).gather(adapter.linear_in.weight, int(adapter.input_is_parallel))
-            own |= dict.fromkeys(self._names[weight], a.to("cpu", copy=True))
-        shares: list[Any] = [{}] * torch.distributed.get_world_size()
-        torch.distributed.gather_object(own, shares if torch.distributed.get_rank() == 0 else None)
-        firsts = {name: a for share in shares for name, a in share.items()}
-        return {
-            name: (firsts[name], b[:, : self._rank].to("cpu", copy=True))
-            for name, b in export(widened)
-            if name in firsts
-        }
+            a = Ranks(adapter.tp_group).gather(adapter.linear_in.weight, _split_dim_of_a(adapter))
+            a = a.to("cpu", copy=True)
+            for name in self._hf_names[weight]:
+                local[name] = a
+        by_rank: list[dict[str, Tensor]] = [{} for _ in range(dist.get_world_size())]
+        dist.gather_object(local, by_rank if dist.get_rank() == 0 else None)
+        a_by_name: dict[str, Tensor] = {}
+        for of_one_rank in by_rank:
+            a_by_name.update(of_one_rank)
+        return a_by_name
+
+    def _padded_b(self, weight: Tensor) -> Tensor:
+        """B, with columns of zeros up to the shape of this rank's slice of the weight."""
+        adapter = self._adapters.get(weight)
+        if adapter is None:
+            return weight
+        b = adapter.linear_out.weight
+        if adapter.input_is_parallel:  # the rank has all of the weight's rows, but only a slice of B's
+            b = Ranks(adapter.tp_group).gather(b, 0)
+        return F.pad(b, (0, weight.shape[1] - self._lora_rank))
 
     @torch.no_grad()
     def _initialise(self, weight: Tensor, seed: int) -> None:
-        """As PEFT does, but from the weight's name: the bridge's values would depend on the layout."""
-        adapter, name = self._adapters[weight], self._names[weight][0]
-        if self._rank > weight.shape[1]:
-            raise InputError(f"model.lora.rank must be at most {weight.shape[1]}, the inputs of {name} on a rank.")
-        ranks, dim = Ranks(adapter.tp_group), int(adapter.input_is_parallel)
-        inputs = weight.shape[1] * ranks.size**dim
+        """Draws A as PEFT does, but from the weight's name: the bridge's values would depend on the layout."""
+        adapter = self._adapters[weight]
+        name = self._hf_names[weight][0]
+        local_inputs = weight.shape[1]
+        if self._lora_rank > local_inputs:
+            raise InputError(f"model.lora.rank must be at most {local_inputs}, the inputs of {name} on a rank.")
+        tensor_ranks = Ranks(adapter.tp_group)
+        inputs = local_inputs * tensor_ranks.size if adapter.input_is_parallel else local_inputs
+
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        whole = (2 * torch.rand(self._rank, inputs, generator=generator) - 1) / inputs**0.5
-        adapter.linear_in.weight.copy_(whole.chunk(ranks.size, dim)[ranks.rank])
+        uniform = 2 * torch.rand(self._lora_rank, inputs, generator=generator) - 1
+        whole_a = uniform / inputs**0.5
+        slices = whole_a.chunk(tensor_ranks.size, _split_dim_of_a(adapter))
+        adapter.linear_in.weight.copy_(slices[tensor_ranks.rank])
 
 
-def _kind(name: str) -> str | None:
-    kind = next((kind for kind, ends in TARGETS.items() if name.endswith(ends)), None)
-    return "experts" if kind and ".experts." in name else kind
+def _target_modules(chunks: list[MegatronModule], targets: Sequence[str], device: str) -> list[str]:
+    """The names of this rank's modules that get an adapter. Some rank must have one."""
+    names: set[str] = set()
+    for chunk in chunks:
+        names.update(name for name, _ in chunk.named_modules() if _target_kind(name) in targets)
+    count_on_all_ranks = torch.tensor(len(names), device=device)
+    dist.all_reduce(count_on_all_ranks)
+    if not count_on_all_ranks:
+        raise InputError(f"model.lora.targets: the model has no {' or '.join(targets)} projection.")
+    return sorted(names)
+
+
+def _target_kind(module_name: str) -> str | None:
+    """Which value of model.lora.targets stands for this module."""
+    for kind, endings in TARGETS.items():
+        if module_name.endswith(endings):
+            return "experts" if ".experts." in module_name else kind
+    return None
+
+
+def _split_dim_of_a(adapter: ParallelLinearAdapter) -> int:
+    """The tensor-parallel ranks split A's inputs in a row-parallel layer, and otherwise its rank."""
+    return 1 if adapter.input_is_parallel else 0

@@ -30,6 +30,7 @@ def _prepare_once(device: str, layer_spec: str) -> None:
         else:
             gpu_packages.hide(*gpu_packages.EXTRA)
     bridge.load()
+    # Only here: Megatron looks for the packages above when it is imported, and these import it.
     from nemo_rl_mg.models.context import context_indices
     from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan, causal_convolution
     from nemo_rl_mg.models.portable.norms import GroupedRMSNorm
@@ -52,7 +53,8 @@ def parallel_state(parallel: Parallel, seed: int = 0) -> Iterator[None]:
 
     before = {name: value for name, value in vars(state).items() if name.startswith("_") and name.isupper()}
     # Forgotten, and not destroyed: destroying would end the groups that an outer layout still uses.
-    vars(state).update({name: type(value)() if isinstance(value, dict) else None for name, value in before.items()})
+    for name, value in before.items():
+        setattr(state, name, type(value)() if isinstance(value, dict) else None)
     try:
         state.initialize_model_parallel(
             tensor_model_parallel_size=parallel.tensor,

@@ -5,12 +5,15 @@ import json
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.shape import Shape, transformer_shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # Values of config.json that Megatron's model would otherwise ignore, in any family.
 COMMON: dict[str, tuple[Any, ...]] = {
@@ -27,7 +30,7 @@ class Family:
     shape: Callable[[dict[str, Any]], Shape] = transformer_shape
     allows: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     """The values that keys of config.json may have, besides null. The keys of its RoPE block count as its own."""
-    megatron: Callable[[Any], dict[str, Any]] = lambda config: {}
+    megatron: Callable[["PreTrainedConfig"], dict[str, Any]] = lambda config: {}
     """Megatron options that the bridge leaves out, given the `transformers` config."""
     is_tested: bool = True
 
@@ -41,13 +44,13 @@ def family_of(config: dict[str, Any]) -> Family:
     name = config.get("model_type")
     is_tested = name in tested_families()
     family = importlib.import_module(f"{__name__}.{name}").FAMILY if is_tested else Family(is_tested=False)
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    values = config | config.get("text_config", {}) | {"rope_type": rope.get("type")} | rope
+    values = _flattened(config)
     for key, allowed in (COMMON | family.allows).items():
-        if values.get(key) is not None and values[key] not in allowed:
-            choices = " or ".join(map(json.dumps, allowed)) or "null"
+        value = values.get(key)
+        if value is not None and value not in allowed:
+            choices = " or ".join(map(json.dumps, allowed)) if allowed else "null"
             raise InputError(
-                f"model.name: its config.json has {key} {json.dumps(values[key])}. Only {choices} can be trained."
+                f"model.name: its config.json has {key} {json.dumps(value)}. Only {choices} can be trained."
             )
     return family
 
@@ -58,3 +61,10 @@ def shape_of(recipe: Recipe) -> Shape:
         return family_of(config).shape(config)
     except KeyError as error:
         raise InputError(f"model.name: its config.json has no {error.args[0]}.") from error
+
+
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """With the keys of its text config and of its RoPE block at the top."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    older_rope_type = {"rope_type": rope.get("type")}  # older configs call it "type"
+    return config | config.get("text_config", {}) | older_rope_type | rope

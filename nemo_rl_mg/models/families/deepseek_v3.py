@@ -7,12 +7,8 @@ from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 def shape(config: dict[str, Any]) -> Shape:
     common = transformer_shape(config)
-    return replace(
-        common,
-        runs_on_cpu_vllm=False,
-        by_tensor=common.by_tensor
-        | sizes(config, "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim"),
-    )
+    own_sizes = sizes(config, "moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_rope_head_dim")
+    return replace(common, runs_on_cpu_vllm=False, by_tensor=common.by_tensor | own_sizes)
 
 
 FAMILY = Family(

@@ -1,8 +1,11 @@
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_rl_mg.models.families import Family
 from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def shape(config: dict[str, Any]) -> Shape:
@@ -15,6 +18,11 @@ def shape(config: dict[str, Any]) -> Shape:
     )
 
 
+def megatron_options(config: "PreTrainedConfig") -> dict[str, Any]:
+    pattern = [1 if kind == "linear_attention" else 0 for kind in config.layer_types]
+    return {"linear_attention_freq": pattern}
+
+
 FAMILY = Family(
     shape,
     allows={
@@ -23,5 +31,5 @@ FAMILY = Family(
         "mlp_only_layers": ([],),
         "norm_topk_prob": (True,),
     },
-    megatron=lambda config: {"linear_attention_freq": [int(kind == "linear_attention") for kind in config.layer_types]},
+    megatron=megatron_options,
 )

@@ -26,8 +26,12 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        result = torch.empty_like(x)
-        (gate, up), (to_gate, to_up) = x.chunk(2, -1), result.chunk(2, -1)
-        torch.ops.aten.silu_backward(torch.mul(gradient, up, out=to_gate), gate, grad_input=to_gate)
-        torch.ops.aten.silu(gate, out=to_up).mul_(gradient)
-        return result
+        gate, up = x.chunk(2, -1)
+        # Each step writes into a half of the result, so that there is no temporary.
+        grad_x = torch.empty_like(x)
+        grad_gate, grad_up = grad_x.chunk(2, -1)
+        torch.mul(gradient, up, out=grad_gate)
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        torch.ops.aten.silu(gate, out=grad_up)
+        grad_up.mul_(gradient)
+        return grad_x

@@ -27,34 +27,43 @@ class GroupedExperts(SequentialMLP):
         if not tokens:
             # The kernel needs a row. The other path would give the gradients in another order than this rank's peers
             # get them, and DDP reduces each bucket as soon as it is full.
-            hidden, probabilities = F.pad(hidden, (0, 0, 0, 1)), F.pad(probabilities, (0, 1))
-            tokens_per_expert = F.pad(tokens_per_expert[1:], (0, 1), value=1)
+            hidden = F.pad(hidden, (0, 0, 0, 1))
+            probabilities = F.pad(probabilities, (0, 1))
+            tokens_per_expert = F.pad(tokens_per_expert[1:], (0, 1), value=1)  # [0, 0, 0] -> [0, 0, 1]
         ends = tokens_per_expert.cumsum(0).int().to(hidden.device, non_blocking=True)
         counts = tokens_per_expert.tolist()
 
-        def project(x: Tensor, name: str) -> Tensor:
-            linears = [getattr(expert, name) for expert in self.local_experts]
-            for linear in linears:
-                wait_for_parameters(linear)
-            return _GroupedLinear.apply(x.contiguous(), ends, counts, *(linear.weight for linear in linears))
-
-        wide = project(hidden, "linear_fc1")
+        intermediate = _grouped_linear(hidden, [expert.linear_fc1 for expert in self.local_experts], ends, counts)
         if self.config.gated_linear_unit:
-            activated = weighted_bias_swiglu_impl(wide, None, probabilities[:, None])
+            activated = weighted_bias_swiglu_impl(intermediate, None, probabilities[:, None])
         else:
-            activated = weighted_squared_relu_impl(wide, probabilities[:, None])
-        return project(activated, "linear_fc2")[:tokens], None
+            activated = weighted_squared_relu_impl(intermediate, probabilities[:, None])
+        output = _grouped_linear(activated, [expert.linear_fc2 for expert in self.local_experts], ends, counts)
+        return output[:tokens], None
 
     def _can_group(self, hidden: Tensor) -> bool:
-        config, first = self.config, self.local_experts[0]
+        config = self.config
         if hidden.is_cpu or hidden.dtype != torch.bfloat16 or len(self.local_experts) == 1:
             return False
-        has_adapters = (type(first.linear_fc1), type(first.linear_fc2)) != (ColumnParallelLinear, RowParallelLinear)
+        fc1 = self.local_experts[0].linear_fc1
+        fc2 = self.local_experts[0].linear_fc2
+        has_adapters = type(fc1) is not ColumnParallelLinear or type(fc2) is not RowParallelLinear
         if has_adapters or config.add_bias_linear or config.moe_apply_probs_on_input:
             return False
-        is_plain = config.activation_func is (F.silu if config.gated_linear_unit else squared_relu)
-        is_aligned = all(size % SIZE_MULTIPLE == 0 for size in first.linear_fc2.weight.shape)
-        return is_plain and is_aligned and not config.activation_func_clamp_value
+        fused_activation = F.silu if config.gated_linear_unit else squared_relu
+        if config.activation_func is not fused_activation or config.activation_func_clamp_value:
+            return False
+        return all(size % SIZE_MULTIPLE == 0 for size in fc2.weight.shape)
+
+
+def _grouped_linear(
+    x: Tensor, linears: list[ColumnParallelLinear | RowParallelLinear], ends: Tensor, counts: list[int]
+) -> Tensor:
+    """x [T, inputs] -> [T, outputs]. Expert i has `counts[i]` rows, which end at `ends[i]`."""
+    for linear in linears:
+        wait_for_parameters(linear)
+    weights = [linear.weight for linear in linears]
+    return _GroupedLinear.apply(x.contiguous(), ends, counts, *weights)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -70,11 +79,12 @@ class _GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, ends, *weights = ctx.saved_tensors
         gradient = gradient.contiguous()
-        to_x = F.grouped_mm(gradient, torch.stack(weights), offs=ends)
-        if not any(ctx.needs_input_grad[3:]):
-            return to_x, None, None, *[None] * len(weights)
-        to_weights = F.grouped_mm(gradient.T, x, offs=ends)
+        grad_x = F.grouped_mm(gradient, torch.stack(weights), offs=ends)
+        weights_are_frozen = not any(ctx.needs_input_grad[3:])
+        if weights_are_frozen:
+            return grad_x, None, None, *[None] * len(weights)
+        grad_weights = F.grouped_mm(gradient.T, x, offs=ends)
         for expert, count in enumerate(ctx.counts):
             if not count:  # torch does not promise that the product of no rows is written
-                to_weights[expert].zero_()
-        return to_x, None, None, *to_weights
+                grad_weights[expert].zero_()
+        return grad_x, None, None, *grad_weights

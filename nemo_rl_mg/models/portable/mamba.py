@@ -5,10 +5,10 @@ Neither carries anything from one packed sequence into the next.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from megatron.core.jit import jit_fuser
+from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -20,12 +20,15 @@ MOST_ELEMENTS = 1 << 30
 
 def causal_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, sequences: Tensor | None) -> Tensor:
     """x [B, T, C], weight [C, width], each token's sequence [B, T] -> [B, T, C], after SiLU."""
-    length, width = x.shape[1], weight.shape[1]
+    length = x.shape[1]
+    width = weight.shape[1]
+    # The weight's last column is for the token itself, the one before it for the token before, and so on.
     output = x.float() * weight[:, -1] + (0 if bias is None else bias)
     for lag in range(1, min(width, length)):
         earlier = x[:, :-lag]
         if sequences is not None:
-            earlier = earlier * (sequences[:, lag:] == sequences[:, :-lag])[..., None]
+            is_same_sequence = sequences[:, lag:] == sequences[:, :-lag]
+            earlier = earlier * is_same_sequence[..., None]
         output[:, lag:].addcmul_(earlier, weight[:, -1 - lag])
     return F.silu(output).to(x.dtype)
 
@@ -37,36 +40,56 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
     Tokens meet in pairs only inside a chunk, and one state passes between chunks, so memory is linear in T.
     """
     state = x.new_zeros(x.shape[0], *x.shape[2:], b.shape[-1])
-    state_sequence = sequences[:, :1]
+    state_sequence = sequences[:, :1]  # which the state belongs to
     causal = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=x.device).tril()
+    chunked = [tensor.split(CHUNK, 1) for tensor in (x, log_decay, b, c, sequences)]
     outputs = []
-    for xs, decays, bs, cs, ids in zip(
-        *(part.split(CHUNK, 1) for part in (x, log_decay, b, c, sequences)), strict=True
-    ):
-        size = ids.shape[1]
-        sees = (ids[:, :, None] == ids[:, None]) & causal[:size, :size]
-        # Each span is summed by itself: a difference of two long running sums would lose the small ones.
-        spans = (decays[:, :, None] * causal[:size, :size].tril(-1)[..., None, None]).cumsum(1)
-        between = spans.exp() * sees[..., None, None]
-        since_start = decays.cumsum(1).exp() * (ids == state_sequence)[..., None, None]
-        mixing = torch.einsum("btgn,bsgn->btsg", cs, bs)[..., None] * between
-        carried = torch.einsum("btgn,bghpn->btghp", cs, state) * since_start[..., None]
-        outputs.append(torch.einsum("btsgh,bsghp->btghp", mixing, xs) + carried)
-        added = torch.einsum("bsghp,bsgn->bghpn", xs * between[:, -1, ..., None], bs)
-        state, state_sequence = state * since_start[:, -1, ..., None, None] + added, ids[:, -1:]
+    # In the einsums, t is the token that reads, and s the one that wrote.
+    for x_chunk, log_decay_chunk, b_chunk, c_chunk, sequence_chunk in zip(*chunked, strict=True):
+        size = sequence_chunk.shape[1]
+        pair_decay = _pair_decay(log_decay_chunk, sequence_chunk, causal[:size, :size])
+        continues_state = sequence_chunk == state_sequence
+        state_decay = log_decay_chunk.cumsum(1).exp() * continues_state[..., None, None]
+
+        scores = torch.einsum("btgn,bsgn->btsg", c_chunk, b_chunk)[..., None] * pair_decay
+        from_state = torch.einsum("btgn,bghpn->btghp", c_chunk, state) * state_decay[..., None]
+        from_chunk = torch.einsum("btsgh,bsghp->btghp", scores, x_chunk)
+        outputs.append(from_chunk + from_state)
+
+        decayed_x = x_chunk * pair_decay[:, -1, ..., None]  # to the chunk's end
+        written = torch.einsum("bsghp,bsgn->bghpn", decayed_x, b_chunk)
+        state = state * state_decay[:, -1, ..., None, None] + written
+        state_sequence = sequence_chunk[:, -1:]
     return torch.cat(outputs, 1)
+
+
+def _pair_decay(log_decay: Tensor, sequences: Tensor, causal: Tensor) -> Tensor:
+    """[B, t, s, groups, heads]: how much is left at token t of what token s wrote. It is 0 unless t sees s.
+
+    For three tokens of one sequence with the log-decays u, v and w, the rows are [1, 0, 0], [exp(v), 1, 0] and
+    [exp(v + w), exp(w), 1].
+    """
+    sees = (sequences[:, :, None] == sequences[:, None]) & causal
+    is_later = causal.tril(-1)
+    # Each span is summed by itself: a difference of two long running sums would lose the small ones.
+    span_sums = (log_decay[:, :, None] * is_later[..., None, None]).cumsum(1)
+    return span_sums.exp() * sees[..., None, None]
 
 
 def convolution_in_triton(x: Tensor, weight: Tensor, bias: Tensor, bounds: Tensor | None) -> Tensor:
     """`causal_convolution`, for the sequences between these bounds."""
     from fla.modules.convolution import causal_conv1d
 
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        output, _ = causal_conv1d(x, weight, bias, activation="silu", cu_seqlens=bounds)
+        return output
+
     tokens = x.shape[:2].numel()
-    if tokens * x.stride(1) <= MOST_ELEMENTS:
-        return causal_conv1d(x, weight, bias, activation="silu", cu_seqlens=bounds)[0]
-    step = max(1, MOST_ELEMENTS // tokens)
-    parts = zip(x.split(step, 2), weight.split(step), bias.split(step), strict=True)
-    outputs = [causal_conv1d(xs.contiguous(), *rest, activation="silu", cu_seqlens=bounds)[0] for xs, *rest in parts]
+    if tokens * x.stride(1) <= MOST_ELEMENTS:  # the stride, since x is a slice of a wider tensor
+        return convolve(x, weight, bias)
+    channels = max(1, MOST_ELEMENTS // tokens)
+    parts = zip(x.split(channels, 2), weight.split(channels), bias.split(channels), strict=True)
+    outputs = [convolve(x_part.contiguous(), weight_part, bias_part) for x_part, weight_part, bias_part in parts]
     return torch.cat(outputs, 2)
 
 
@@ -74,15 +97,20 @@ def scan_in_triton(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, bounds: T
     """`scan`, for the sequences between these bounds. It is linear attention with a decay: c asks, and b is the key."""
     from fla.ops.simple_gla import chunk_simple_gla
 
-    heads = x.shape[3]
+    heads, head_size = x.shape[3:]
     # A group's largest tensor is its keys, or with wide heads the state at the start of each chunk.
-    group_elements = x.shape[:2].numel() * heads * b.shape[3] * max(1, x.shape[4] // 32)
-    step = max(1, MOST_ELEMENTS // group_elements)
+    key_elements = x.shape[:2].numel() * heads * b.shape[3]
+    group_elements = key_elements * max(1, head_size // 32)
+    groups_at_once = max(1, MOST_ELEMENTS // group_elements)
+    parts = [tensor.split(groups_at_once, 2) for tensor in (x, log_decay, b, c)]
     outputs = []
-    for xs, decays, bs, cs in zip(*(part.split(step, 2) for part in (x, log_decay, b, c)), strict=True):
-        queries, keys = cs.repeat_interleave(heads, 2), bs.repeat_interleave(heads, 2)
-        output, _ = chunk_simple_gla(queries, keys, xs.flatten(2, 3), decays.flatten(2), scale=1.0, cu_seqlens=bounds)
-        outputs.append(output.view(xs.shape))
+    for x_part, log_decay_part, b_part, c_part in zip(*parts, strict=True):
+        queries = c_part.repeat_interleave(heads, 2)
+        keys = b_part.repeat_interleave(heads, 2)
+        output, _ = chunk_simple_gla(
+            queries, keys, x_part.flatten(2, 3), log_decay_part.flatten(2), scale=1.0, cu_seqlens=bounds
+        )
+        outputs.append(output.view(x_part.shape))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
 
 
@@ -91,10 +119,17 @@ class ConvolutionAndScan(nn.Module):
 
     def __init__(self, headdim: int, d_state: int, **_: object) -> None:
         super().__init__()
-        self.head_size, self.state_size = headdim, d_state
+        self.head_size = headdim
+        self.state_size = d_state
 
     def forward(
-        self, projected: Tensor, *parameters: Tensor, D: Tensor, ngroups: int, seq_idx: Any, packed_seq_params: Any
+        self,
+        projected: Tensor,
+        *parameters: Tensor,
+        D: Tensor,
+        ngroups: int,
+        seq_idx: Tensor | None,
+        packed_seq_params: PackedSeqParams | None,
     ) -> Tensor:
         """[B, T, gate | x | b | c | dt] -> [B, T, heads × head size]. Keeps only its input, as mamba-ssm does."""
         compute: Callable[..., Tensor]
@@ -142,15 +177,20 @@ class ConvolutionAndScan(nn.Module):
         return _skip_and_gate(scan_in_triton(scaled, log_decay, b, c, bounds), x, D, gate)
 
     def _split_projection(self, projected: Tensor, heads: int, groups: int) -> tuple[Tensor, ...]:
-        inner = heads * self.head_size
-        return projected.split([inner, inner + 2 * groups * self.state_size, heads], -1)
+        """The gate; x, b and c side by side, for the convolution; and dt."""
+        x_size = heads * self.head_size
+        b_size = groups * self.state_size
+        return projected.split([x_size, x_size + 2 * b_size, heads], -1)
 
     def _split_groups(self, xbc: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         """x, b and c, in the shapes that `scan` takes."""
-        state = groups * self.state_size
-        x, b, c = xbc.split([xbc.shape[-1] - 2 * state, state, state], -1)
-        by_group = (groups, self.state_size)
-        return x.unflatten(-1, (groups, -1, self.head_size)), b.unflatten(-1, by_group), c.unflatten(-1, by_group)
+        b_size = groups * self.state_size
+        x_size = xbc.shape[-1] - 2 * b_size
+        x, b, c = xbc.split([x_size, b_size, b_size], -1)
+        x = x.unflatten(-1, (groups, -1, self.head_size))
+        b = b.unflatten(-1, (groups, self.state_size))
+        c = c.unflatten(-1, (groups, self.state_size))
+        return x, b, c
 
 
 # On a GPU, `jit_fuser` makes one Triton kernel of each of these.

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.jit import jit_fuser
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import TransformerConfig
@@ -12,7 +13,8 @@ from torch.nn import functional as F
 
 
 def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
-    scale = nn.Parameter(torch.full((size,), 1.0 - config.layernorm_zero_centered_gamma, dtype=config.params_dtype))
+    initial = 0.0 if config.layernorm_zero_centered_gamma else 1.0
+    scale = nn.Parameter(torch.full((size,), initial, dtype=config.params_dtype))
     vars(scale)["sequence_parallel"] = config.sequence_parallel  # has Megatron sum its gradient over the TP ranks
     return scale
 
@@ -20,7 +22,8 @@ def _scale(size: int, config: TransformerConfig) -> nn.Parameter:
 def _normalise(x: Tensor, scale: Tensor, eps: float, zero_centered: bool) -> Tensor:
     if not x.is_cpu and not zero_centered and x.dtype == scale.dtype:
         return F.rms_norm(x, scale.shape, scale, eps)  # one fused kernel, which takes the scale in x's own type
-    return _Normalise.apply(x, scale.float() + 1 if zero_centered else scale.float(), eps).to(scale.dtype)
+    gamma = scale.float() + 1 if zero_centered else scale.float()
+    return _Normalise.apply(x, gamma, eps).to(scale.dtype)
 
 
 class _Normalise(torch.autograd.Function):
@@ -28,23 +31,29 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, eps: float) -> Tensor:
-        inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt_()  # `vector_norm` is less exact on a CPU
-        ctx.save_for_backward(x, scale, inverse)
-        return (x * inverse).mul_(scale)
+        mean_square = x.float().square().mean(-1, keepdim=True)  # `vector_norm` is less exact on a CPU
+        inverse_rms = (mean_square + eps).rsqrt_()
+        ctx.save_for_backward(x, scale, inverse_rms)
+        return (x * inverse_rms).mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, scale, inverse = ctx.saved_tensors
+        """grad_x = (gradient × scale − x × projection) / rms, with projection = mean(gradient × scale × x) / rms²."""
+        x, scale, inverse_rms = ctx.saved_tensors
         products = gradient * x
-        to_scale = inverse.flatten() @ products.flatten(0, -2)
-        along = (products @ scale)[..., None] * inverse.square() / x.shape[-1]
-        return torch.mul(gradient, scale, out=products).addcmul_(x, -along).mul_(inverse), to_scale, None
+        grad_scale = inverse_rms.flatten() @ products.flatten(0, -2)
+        projection = (products @ scale)[..., None] * inverse_rms.square() / x.shape[-1]
+        grad_x = torch.mul(gradient, scale, out=products)  # last, since it takes their memory
+        grad_x.addcmul_(x, -projection)
+        grad_x.mul_(inverse_rms)
+        return grad_x, grad_scale, None
 
 
 class RMSNorm(nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
         super().__init__()
-        self.eps, self.weight = eps, _scale(hidden_size, config)
+        self.eps = eps
+        self.weight = _scale(hidden_size, config)
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,12 +67,16 @@ class LayerNormColumnParallelLinear(ColumnParallelLinear):
         super().__init__(input_size, output_size, config=config, **options)
         self.layer_norm_weight = _scale(input_size, config)
         # LoRA uses these two of Transformer Engine's attributes.
-        self.return_layernorm_output, self.tp_size = False, config.tensor_model_parallel_size
+        self.return_layernorm_output = False
+        self.tp_size = config.tensor_model_parallel_size
 
     def forward(self, x: Tensor) -> tuple[Tensor | None, ...]:
-        eps, zero_centered = self.config.layernorm_epsilon, self.config.layernorm_zero_centered_gamma
-        x = _normalise(x, self.layer_norm_weight, eps, zero_centered)
-        return *super().forward(x), *[x] * self.return_layernorm_output
+        config = self.config
+        x = _normalise(x, self.layer_norm_weight, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+        output, bias = super().forward(x)
+        if self.return_layernorm_output:
+            return output, bias, x
+        return output, bias
 
 
 @jit_fuser
@@ -79,13 +92,22 @@ class GroupedRMSNorm(nn.Module):
 
     def __init__(self, size: int, eps: float, group_size: int, norm_before_gate: bool, **placement: Any) -> None:
         super().__init__()
-        self.eps, self.group_size, self.weight = eps, group_size, nn.Parameter(torch.ones(size, **placement))
+        self.eps = eps
+        self.group_size = group_size
+        self.weight = nn.Parameter(torch.ones(size, **placement))
 
     def forward(self, x: Tensor) -> Tensor:
         return _normalise_groups(x, self.weight, self.group_size, self.eps)
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
-        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[tuple[int, int, int], ...] = (), metadata: Any = None
+    ) -> ShardedStateDict:
+        split_axes = {"weight": 0}
         return make_sharded_tensors_for_checkpoint(
-            {"weight": self.weight}, prefix, {"weight": 0}, sharded_offsets, **groups
+            {"weight": self.weight},
+            prefix,
+            split_axes,
+            sharded_offsets,
+            tp_group=self.tp_group,
+            dp_cp_group=metadata["dp_cp_group"],
         )

@@ -34,6 +34,8 @@ from nemo_rl_mg.models.portable.norms import LayerNormColumnParallelLinear, RMSN
 
 CAUSAL = {"attn_mask_type": AttnMaskType.causal}
 
+Slots = dict[str, Any]  # some of the fields of TransformerLayerSubmodules
+
 
 class _Backend(LocalSpecProvider):
     def fuse_layernorm_and_linear(self) -> bool:
@@ -48,13 +50,16 @@ class _Backend(LocalSpecProvider):
     def activation_func(self) -> type:
         return SwiGLU
 
-    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> Any:
-        return partial(GroupedExperts, **super().grouped_mlp_modules(moe_use_grouped_gemm).keywords)
+    def grouped_mlp_modules(self, moe_use_grouped_gemm: bool) -> partial[GroupedExperts]:
+        sequential_mlp = super().grouped_mlp_modules(moe_use_grouped_gemm)
+        return partial(GroupedExperts, **sequential_mlp.keywords)
 
 
 def use_portable_layers(config: Any, is_hybrid: bool) -> None:
+    """`config` is the bridge's model config or provider."""
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.activation_func_clamp_value
-    config.use_te_activation_func = is_swiglu and not config.bias_activation_fusion  # takes it from the spec
+    # Despite its name, this has Megatron take the activation from the spec.
+    config.use_te_activation_func = is_swiglu and not config.bias_activation_fusion
     if is_hybrid:
         config.hybrid_stack_spec = _hybrid_stack(config)
     else:
@@ -63,26 +68,24 @@ def use_portable_layers(config: Any, is_hybrid: bool) -> None:
 
 def _transformer_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
     """The layers of this pipeline stage, each with attention of some kind and an MLP or experts."""
-    config = getattr(config, "transformer", config)
-    linear = variants.get_linear_attention_pattern(config)
-    sparse = variants.get_moe_layer_pattern(config) if config.num_moe_experts else [0] * config.num_layers
+    config = getattr(config, "transformer", config)  # a model config holds Megatron's, and a provider is one
+    has_linear_attention = variants.get_linear_attention_pattern(config)
+    has_experts = variants.get_moe_layer_pattern(config) if config.num_moe_experts else [0] * config.num_layers
     first = get_transformer_layer_offset(config, vp_stage)
-    layers = [
-        _layer(
-            TransformerLayer,
-            _delta_net(config)
-            if linear[index]
-            else _latent_attention()
-            if config.multi_latent_attention
-            else _attention(config),
-            _mlp(config.num_moe_experts if sparse[index] else None),
-        )
-        for index in range(first, first + get_num_layers_to_build(config, vp_stage))
-    ]
+    layers = []
+    for index in range(first, first + get_num_layers_to_build(config, vp_stage)):
+        if has_linear_attention[index]:
+            attention = _delta_net(config)
+        elif config.multi_latent_attention:
+            attention = _latent_attention()
+        else:
+            attention = _attention(config)
+        mlp = _mlp(config.num_moe_experts if has_experts[index] else None)
+        layers.append(_layer(TransformerLayer, attention | mlp))
     return TransformerBlockSubmodules(layer_specs=layers, layer_norm=RMSNorm)
 
 
-def _hybrid_stack(config: Any) -> ModuleSpec:
+def _hybrid_stack(config: TransformerConfig) -> ModuleSpec:
     """Layers that each have one of Mamba, attention, an MLP and experts."""
     mixer = MambaMixerSubmodules(LayerNormColumnParallelLinear, RowParallelLinear, ConvolutionAndScan)
     mamba = MambaLayerSubmodules(mixer=ModuleSpec(MambaMixer, submodules=mixer), mamba_bda=get_bias_dropout_add)
@@ -96,12 +99,11 @@ def _hybrid_stack(config: Any) -> ModuleSpec:
     return ModuleSpec(HybridStack, submodules=layers)
 
 
-def _layer(module: type, *halves: dict[str, Any]) -> ModuleSpec:
-    slots = {name: part for half in halves for name, part in half.items()}
+def _layer(module: type, slots: Slots) -> ModuleSpec:
     return ModuleSpec(module, submodules=TransformerLayerSubmodules(**slots))
 
 
-def _attention(config: TransformerConfig) -> dict[str, Any]:
+def _attention(config: TransformerConfig) -> Slots:
     head_norm = RMSNorm if config.qk_layernorm else IdentityOp
     parts = SelfAttentionSubmodules(
         linear_qkv=LayerNormColumnParallelLinear,
@@ -113,10 +115,13 @@ def _attention(config: TransformerConfig) -> dict[str, Any]:
     return {"self_attention": ModuleSpec(SelfAttention, CAUSAL, parts), "self_attn_bda": get_bias_dropout_add}
 
 
-def _latent_attention() -> dict[str, Any]:
-    projections = ("q_proj", "q_down_proj", "q_up_proj", "kv_down_proj", "kv_up_proj")
+def _latent_attention() -> Slots:
     parts = MLASelfAttentionSubmodules(
-        **{f"linear_{name}": ColumnParallelLinear for name in projections},
+        linear_q_proj=ColumnParallelLinear,
+        linear_q_down_proj=ColumnParallelLinear,
+        linear_q_up_proj=ColumnParallelLinear,
+        linear_kv_down_proj=ColumnParallelLinear,
+        linear_kv_up_proj=ColumnParallelLinear,
         q_layernorm=RMSNorm,
         kv_layernorm=RMSNorm,
         core_attention=Attention,
@@ -126,12 +131,12 @@ def _latent_attention() -> dict[str, Any]:
     return {"input_layernorm": RMSNorm, "self_attention": attention, "self_attn_bda": get_bias_dropout_add}
 
 
-def _delta_net(config: TransformerConfig) -> dict[str, Any]:
+def _delta_net(config: TransformerConfig) -> Slots:
     attention = variants.get_gated_delta_net_module_spec(config, _Backend())
     return {"self_attention": attention, "self_attn_bda": get_bias_dropout_add}
 
 
-def _mlp(experts: int | None) -> dict[str, Any]:
+def _mlp(experts: int | None) -> Slots:
     return {
         "pre_mlp_layernorm": RMSNorm if experts else IdentityOp,
         "mlp": get_mlp_module_spec_for_backend(_Backend(), experts, False, use_te_activation_func=True),
