@@ -1,10 +1,13 @@
 """Megatron-Bridge, fetched on first use because pip can't install it beside vLLM (see 3rdparty/README.md)."""
 
+import builtins
 import importlib.machinery
 import sys
 import types
+from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from nemo_rl_mg.compat.cache import cached_wheel
 from nemo_rl_mg.compat.gpu_packages import is_installed
@@ -23,14 +26,16 @@ def fetch() -> Path | None:
         installed = version("megatron-bridge")
     except PackageNotFoundError:
         return cached_wheel("megatron-bridge", VERSION, SHA256)
-    if installed.partition("+")[0] != VERSION:
+    release, _, _ = installed.partition("+")
+    if release != VERSION:
         raise RunError(f"megatron-bridge {installed} is installed, but {VERSION} is needed. Replace or uninstall it.")
     return None
 
 
 def load() -> None:
     """Import `megatron.bridge`."""
-    if folder := fetch():
+    folder = fetch()
+    if folder is not None:
         sys.path.append(str(folder))
     if is_installed("transformer_engine"):
         importlib.import_module("megatron.bridge")
@@ -46,7 +51,9 @@ def load() -> None:
         importlib.import_module("megatron.bridge")
     finally:
         sys.meta_path.remove(finder)
-    vars(importlib.import_module("megatron.bridge.peft.utils"))["HAVE_TE"] = False  # it takes the mocks for real
+    from megatron.bridge.peft import utils
+
+    utils.HAVE_TE = False  # it takes the mocks for real
 
 
 class _Absent(type):
@@ -61,8 +68,12 @@ class _Absent(type):
 class _StandInFinder:
     """Shows a stand-in for Transformer Engine to the unguarded modules alone, so that all others see it missing."""
 
-    def find_spec(self, name: str, path: object, target: object = None) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in UNGUARDED else None  # type: ignore[arg-type]
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in UNGUARDED:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
         if spec is not None:
             spec.loader = _StandInLoader(name, str(spec.origin))
         return spec
@@ -70,8 +81,12 @@ class _StandInFinder:
 
 class _StandInLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
-        def importing(name: str, *args: object) -> object:
-            return _Absent(name, (), {}) if name.startswith("transformer_engine") else __import__(name, *args)  # type: ignore[arg-type]
-
-        vars(module)["__builtins__"] = vars(sys.modules["builtins"]) | {"__import__": importing}
+        # The module gets its own `__import__`, so nothing of the stand-in goes into `sys.modules`.
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_with_stand_in}
         super().exec_module(module)
+
+
+def _import_with_stand_in(name: str, *args: Any) -> object:
+    if name.startswith("transformer_engine"):
+        return _Absent(name, (), {})
+    return __import__(name, *args)

@@ -13,21 +13,23 @@ from nemo_rl_mg.errors import RunError
 
 
 def cache_directory() -> Path:
-    if chosen := os.environ.get("NEMO_RL_MG_CACHE"):
+    chosen = os.environ.get("NEMO_RL_MG_CACHE")
+    if chosen:
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nemo-rl-mg"
 
 
 def cached(folder: Path, make: Callable[[Path], None]) -> Path:
     """Let `make` fill `folder` once. The folder appears whole or not at all, whoever else is making it."""
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            if not folder.exists():
-                draft = Path(scratch, folder.name)
-                draft.mkdir()
-                make(draft)
-                draft.rename(folder)
+    if folder.exists():
+        return folder
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        if not folder.exists():  # another process may have made it while this one waited for the lock
+            draft = Path(scratch, folder.name)
+            draft.mkdir()
+            make(draft)
+            draft.rename(folder)
     return folder
 
 
@@ -36,7 +38,8 @@ def cached_wheel(name: str, version: str, sha256: str) -> Path:
 
     def unpack(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            shutil.unpack_archive(download(name, version, sha256, Path(scratch)), folder, "zip")
+            wheel = download(name, version, sha256, Path(scratch))
+            shutil.unpack_archive(wheel, folder, "zip")
         compileall.compile_dir(folder, quiet=2)
 
     return cached(cache_directory() / f"{name}-{version}", unpack)

@@ -26,17 +26,22 @@ class FusedAdam(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     self._step_one(parameter, group, steps)
 
-    def _step_one(self, parameter: Any, group: dict[str, Any], steps: int) -> None:
-        """Where its moments are."""
-        moments = self.state[parameter] = self.state[parameter] or new_moments(parameter, parameter.device)
-        weight, gradient = (local(one).to(moments["exp_avg"].device) for one in (parameter, parameter.grad))
+    def _step_one(self, parameter: torch.Tensor, group: dict[str, Any], steps: int) -> None:
+        """On the device where its moments are, which may be the host."""
+        assert parameter.grad is not None
+        if not self.state[parameter]:
+            self.state[parameter] = new_moments(parameter, parameter.device)
+        moments = self.state[parameter]
+        device = moments["exp_avg"].device
+        weight = local(parameter).to(device)
+        gradient = local(parameter.grad).to(device)
         adam(
-            [weight],
-            [gradient],
-            [moments["exp_avg"]],
-            [moments["exp_avg_sq"]],
-            [],
-            [weight.new_full((), steps)],
+            params=[weight],
+            grads=[gradient],
+            exp_avgs=[moments["exp_avg"]],
+            exp_avg_sqs=[moments["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[weight.new_full((), steps)],  # before this one: torch adds 1
             fused=True,
             decoupled_weight_decay=self.decoupled,
             amsgrad=False,
@@ -61,9 +66,13 @@ def new_moments(parameter: torch.Tensor, device: torch.device) -> dict[str, torc
 
 
 def install(always: bool) -> None:
+    """With `always`, in the place of Transformer Engine's too."""
     from megatron.core import optimizer
     from megatron.core.optimizer import distrib_optimizer
 
     if always or optimizer.USING_PYTORCH_OPTIMIZER:
-        vars(optimizer).update(Adam=FusedAdam, USING_PYTORCH_OPTIMIZER=False)
-        vars(distrib_optimizer).update(Adam=FusedAdam, HAVE_APEX_OR_TE=True, USING_APEX_OPTIMIZER=True)
+        optimizer.Adam = FusedAdam
+        optimizer.USING_PYTORCH_OPTIMIZER = False
+        distrib_optimizer.Adam = FusedAdam
+        distrib_optimizer.HAVE_APEX_OR_TE = True
+        distrib_optimizer.USING_APEX_OPTIMIZER = True

@@ -9,10 +9,11 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.distributed import DeviceMesh
+from torch.distributed import DeviceMesh, ProcessGroup, Work
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
+NORM_PIECE_ELEMENTS = 1 << 18
 
 GATHER_AT_ONCE = "all_gather_single_coalesced"
 _gather_at_once = getattr(torch.distributed.ProcessGroup, GATHER_AT_ONCE)
@@ -32,7 +33,9 @@ class _Synchronous:
 
 
 def _names_a_gpu(device: object) -> bool:
-    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+    if isinstance(device, str | torch.device):
+        return str(device).startswith("cuda")
+    return type(device) is int  # an index, and not a bool
 
 
 class _CudaMeansCpu(TorchFunctionMode):
@@ -63,7 +66,7 @@ def gather_uneven(outputs: list[Tensor], tensor: Tensor, group: Any = None, asyn
     return None
 
 
-def gather_each_type(group: Any, outputs: list[Tensor], tensors: list[Tensor], *options: Any) -> Any:
+def gather_each_type(group: ProcessGroup, outputs: list[Tensor], tensors: list[Tensor], *options: Any) -> Work | None:
     """gloo joins what it gathers at once into one tensor, and silently garbles it if the types differ.
 
     FSDP gathers a layer at once, and a bfloat16 Mamba layer has float32 parameters too.
@@ -72,65 +75,95 @@ def gather_each_type(group: Any, outputs: list[Tensor], tensors: list[Tensor], *
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         if work is not None:
             work.wait()
-        own_outputs, own_tensors = ([one for one in side if one.dtype == dtype] for side in (outputs, tensors))
-        work = _gather_at_once(group, own_outputs, own_tensors, *options)
+        outputs_of_type = [output for output in outputs if output.dtype == dtype]
+        tensors_of_type = [tensor for tensor in tensors if tensor.dtype == dtype]
+        work = _gather_at_once(group, outputs_of_type, tensors_of_type, *options)
     return work
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
     """Even in a group of one, gloo copies a buffer out and back."""
 
-    def call(output: Tensor, tensor: Tensor, group: Any, **options: Any) -> Any:
-        is_done = group.size() == 1 and output.data_ptr() == tensor.data_ptr()
-        return None if is_done else collective(output, tensor, group=group, **options)
+    def call(output: Tensor, tensor: Tensor, group: ProcessGroup, **options: Any) -> Work | None:
+        if group.size() == 1 and output.data_ptr() == tensor.data_ptr():
+            return None
+        return collective(output, tensor, group=group, **options)
 
     return call
 
 
 def _norm(chunk_size: int, overflow: Tensor, lists: list[list[Tensor]], per_tensor: bool) -> tuple[Tensor, None]:
     """In pieces, since `torch.norm` of a long float32 tensor loses three digits on a CPU."""
-    pieces = (piece for tensor in lists[0] for piece in tensor.flatten().split(1 << 18))
-    return torch.stack([piece.dot(piece) for piece in pieces]).double().sum(0, keepdim=True).sqrt().float(), None
+    sums_of_squares = []
+    for tensor in lists[0]:
+        for piece in tensor.flatten().split(NORM_PIECE_ELEMENTS):
+            sums_of_squares.append(piece.dot(piece))
+    total = torch.stack(sums_of_squares).double().sum(0, keepdim=True)
+    return total.sqrt().float(), None
+
+
+def _already_on_cpu(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    """The MoE dispatcher needs its split sizes as an array, but converts only those that it has moved."""
+    if as_numpy and torch.is_tensor(tensor):
+        return tensor.numpy()
+    return tensor
+
+
+def _cpu_mesh(groups: list[ProcessGroup], device_type: str, **options: Any) -> DeviceMesh:
+    return DeviceMesh.from_group(groups, "cpu", **options)
 
 
 @cache
 def install() -> None:
     """For good, in this thread. Call it after importing Megatron."""
-    from megatron.core.distributed import param_and_grad_buffer
+    from megatron.core.optimizer import clip_grads
+    from megatron.core.transformer.moe import token_dispatcher
+
+    _replace_devices_and_streams()
+    _replace_random_states()
+    _replace_collectives()
+    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
+    clip_grads.l2_norm_impl = _norm
+    _CudaMeansCpu().__enter__()
+
+
+def _replace_devices_and_streams() -> None:
     from megatron.core.distributed.fsdp import mcore_adapter_v1 as fsdp
     from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
-    from megatron.core.optimizer import clip_grads
-    from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
 
     stream = _Synchronous()
     vars(torch.cuda).update(
-        current_device=lambda: CPU,  # not an index: the mode below is off during a backward pass
+        current_device=lambda: CPU,  # not an index: `_CudaMeansCpu` is off during a backward pass
         synchronize=lambda device=None: None,
         Stream=_Synchronous,
         Event=_Synchronous,
         current_stream=lambda device=None: stream,
         stream=nullcontext,
         is_current_stream_capturing=lambda: False,
-        # Megatron's tracker of random states saves and restores the device's.
+    )
+    # These two make a `torch.device` of the current device's index.
+    with_an_index = patch.object(torch.cuda, "current_device", lambda: 0)
+    RotaryEmbedding._get_cached_emb = with_an_index(RotaryEmbedding._get_cached_emb)
+    fsdp.MegatronFSDP.__init__ = with_an_index(fsdp.MegatronFSDP.__init__)
+    fsdp.DeviceMesh = SimpleNamespace(from_group=_cpu_mesh)
+
+
+def _replace_random_states() -> None:
+    """Megatron's tracker of random states saves and restores the device's."""
+    from megatron.core.tensor_parallel import random
+
+    vars(torch.cuda).update(
         get_rng_state=lambda device=None: torch.get_rng_state(),
         manual_seed=torch.default_generator.manual_seed,
     )
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
-    # The MoE dispatcher needs its split sizes as an array, but converts only those that it has moved.
-    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, record_stream=False: (
-        tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
-    )
-    needs_an_index = patch.object(torch.cuda, "current_device", lambda: 0)
-    RotaryEmbedding._get_cached_emb = needs_an_index(RotaryEmbedding._get_cached_emb)
-    fsdp.MegatronFSDP.__init__ = needs_an_index(fsdp.MegatronFSDP.__init__)
-    fsdp.DeviceMesh = SimpleNamespace(
-        from_group=lambda groups, device_type, **more: DeviceMesh.from_group(groups, "cpu", **more)
-    )
+
+
+def _replace_collectives() -> None:
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
     vars(torch.distributed)["all_gather"] = gather_uneven
-    setattr(torch.distributed.ProcessGroup, GATHER_AT_ONCE, gather_each_type)
-    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
-        setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
-    clip_grads.l2_norm_impl = _norm
-    _CudaMeansCpu().__enter__()
+    setattr(ProcessGroup, GATHER_AT_ONCE, gather_each_type)
+    buffers.dist_all_gather_func = _unless_alone(buffers.dist_all_gather_func)
+    buffers.dist_reduce_scatter_func = _unless_alone(buffers.dist_reduce_scatter_func)

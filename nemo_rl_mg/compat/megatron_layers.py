@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
@@ -13,46 +14,51 @@ from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # keeps what a fused kernel would
 
 
-def supply_mamba(scan: type, gated_norm: type, context_indices: Callable[[list[int], int, int], torch.Tensor]) -> None:
+def supply_mamba(scan: type, gated_norm: type, context_indices: Callable[[list[int], int, int], Tensor]) -> None:
     from megatron.core.ssm import mamba_context_parallel, mamba_mixer
 
     if not mamba_mixer.HAVE_MAMBA_SSM:
-        vars(mamba_mixer).update(
-            HAVE_MAMBA_SSM=True,
-            TritonMambaSplitConv1dScan=scan,  # for the specs that name none
-            ExtendedRMSNorm=gated_norm,
-            _check_mamba_sequence_packing_support=lambda **_: (True, None),
-        )
-    if mamba_context_parallel.tex is None:
+        mamba_mixer.HAVE_MAMBA_SSM = True
+        mamba_mixer.TritonMambaSplitConv1dScan = scan  # for the specs that name none
+        mamba_mixer.ExtendedRMSNorm = gated_norm
+        mamba_mixer._check_mamba_sequence_packing_support = lambda **_: (True, None)
 
-        def indices(bounds: torch.Tensor, total: int, size: int, rank: int) -> torch.Tensor:
-            return context_indices(bounds.tolist(), size, rank).to(bounds.device)
+    def partitioned_indices(cu_seqlens: Tensor, total_tokens: int, cp_size: int, cp_rank: int) -> Tensor:
+        return context_indices(cu_seqlens.tolist(), cp_size, cp_rank).to(cu_seqlens.device)
 
-        vars(mamba_context_parallel).update(
-            tex=SimpleNamespace(thd_get_partitioned_indices=indices), is_te_min_version=lambda _: True
-        )
+    if mamba_context_parallel.tex is None:  # Transformer Engine's extension
+        mamba_context_parallel.tex = SimpleNamespace(thd_get_partitioned_indices=partitioned_indices)
+        mamba_context_parallel.is_te_min_version = lambda _: True
 
 
-def supply_gated_delta_net(convolution: Callable[..., torch.Tensor]) -> None:
+def supply_gated_delta_net(convolution: Callable[..., Tensor]) -> None:
     """Megatron has the delta rule in PyTorch, but only for one sequence a row, and still asks for `fla`."""
     from megatron.core.ssm.gated_delta_net import common, gdn
 
-    def causal_conv1d(x: torch.Tensor, weight: Any, bias: Any, cu_seqlens: Any, **_: object) -> tuple[Any, None]:
-        sequences = None if cu_seqlens is None else torch.repeat_interleave(cu_seqlens.diff())[None]
+    def causal_conv1d(
+        x: Tensor, weight: Tensor, bias: Tensor | None, cu_seqlens: Tensor | None, **_: object
+    ) -> tuple[Tensor, None]:
+        sequences = None
+        if cu_seqlens is not None:
+            sequences = torch.repeat_interleave(cu_seqlens.diff())[None]  # [0, 2, 5] -> [[0, 0, 1, 1, 1]]
         return _recomputed(convolution, x, weight, bias, sequences), None
 
-    def delta_rule(cu_seqlens: Any, **arguments: Any) -> tuple[torch.Tensor, None]:
+    def delta_rule(cu_seqlens: Tensor | None, **arguments: Any) -> tuple[Tensor, None]:
         if cu_seqlens is None:
             return _recomputed(gdn.torch_chunk_gated_delta_rule, **arguments)
-        pieces = [arguments.pop(name).split(cu_seqlens.diff().tolist(), 1) for name in ("q", "k", "v", "g", "beta")]
-        outputs = [
-            _recomputed(gdn.torch_chunk_gated_delta_rule, *one, **arguments)[0] for one in zip(*pieces, strict=True)
-        ]
+        lengths = cu_seqlens.diff().tolist()
+        by_sequence = [arguments.pop(name).split(lengths, 1) for name in ("q", "k", "v", "g", "beta")]
+        outputs = []
+        for tensors in zip(*by_sequence, strict=True):
+            output, _ = _recomputed(gdn.torch_chunk_gated_delta_rule, *tensors, **arguments)
+            outputs.append(output)
         return torch.cat(outputs, 1), None
 
     if not common.HAVE_FLA:
-        vars(common).update(HAVE_FLA=True, l2norm=common.torch_l2norm)
-        vars(gdn).update(causal_conv1d=causal_conv1d, chunk_gated_delta_rule=delta_rule)
+        common.HAVE_FLA = True
+        common.l2norm = common.torch_l2norm
+        gdn.causal_conv1d = causal_conv1d
+        gdn.chunk_gated_delta_rule = delta_rule
 
 
 def mend_latent_attention() -> None:
@@ -60,7 +66,7 @@ def mend_latent_attention() -> None:
     from megatron.core.transformer import multi_latent_attention
 
     if multi_latent_attention.QuantizedTensor is None:
-        multi_latent_attention.QuantizedTensor = ()
+        multi_latent_attention.QuantizedTensor = ()  # nothing is an instance of that
 
 
 def allow_fused_accumulation() -> None:
@@ -73,24 +79,35 @@ def allow_fused_accumulation() -> None:
     layers._grad_accum_fusion_available = True
 
 
-def mend_layers(chunk: torch.nn.Module) -> None:
+def mend_layers(chunk: nn.Module) -> None:
     """Faults that raise no error. The tests of layouts fail without each of these."""
+    _mend_gated_delta_nets(chunk)
+    _mend_kv_down_projections(chunk)
+
+
+def _mend_gated_delta_nets(chunk: nn.Module) -> None:
     from megatron.bridge.models.qwen import qwen3_next_bridge
-    from megatron.core import tensor_parallel as parallel
     from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 
-    def whole_features(module: Any, inputs: Any, output: Any) -> Any:
-        return parallel.scatter_to_sequence_parallel_region(
-            parallel.gather_from_tensor_model_parallel_region(output[0])
-        ), None
-
-    # The bridge would hold this norm's weight less 1, which does not come back bit for bit.
+    # The bridge would hold the output norm's weight less 1, which does not come back bit for bit.
     qwen3_next_bridge.RMSNorm2ZeroCenteredRMSNormMapping = qwen3_next_bridge.AutoMapping
     for module in chunk.modules():
         if isinstance(module, GatedDeltaNet):
             module.out_norm.zero_centered_gamma = False
+            # It reads its convolution's weight without calling that module.
             module.register_forward_pre_hook(lambda net, _: wait_for_parameters(net.conv1d))
-        # If latent attention gathers this output itself, it fails to sum the shared key's gradient over the ranks.
+
+
+def _mend_kv_down_projections(chunk: nn.Module) -> None:
+    """If latent attention gathers this output itself, it fails to sum the shared key's gradient over the ranks."""
+    from megatron.core import tensor_parallel
+
+    def gather_features(module: nn.Module, inputs: object, output: tuple[Tensor, None]) -> tuple[Tensor, None]:
+        """[T, B, features / TP] -> [T / TP, B, features]"""
+        all_features = tensor_parallel.gather_from_tensor_model_parallel_region(output[0])
+        return tensor_parallel.scatter_to_sequence_parallel_region(all_features), None
+
+    for module in chunk.modules():
         projection = getattr(module, "linear_kv_down_proj", None)
-        if isinstance(projection, parallel.ColumnParallelLinear) and projection.sequence_parallel:
-            projection.register_forward_hook(whole_features)
+        if isinstance(projection, tensor_parallel.ColumnParallelLinear) and projection.sequence_parallel:
+            projection.register_forward_hook(gather_features)

@@ -8,19 +8,21 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies import torch as strategies
-from torch.distributed import checkpoint
+from torch.distributed import ProcessGroup, checkpoint
 
 
 class _Snapshot(strategies.TorchDistSaveShardedStrategy):
+    """Keeps, on the host, what Megatron's strategy would write."""
+
     def save(self, sharded: dict[str, Any], folder: Path) -> None:
         for part in nested_values(sharded):
             if isinstance(part, ShardedTensor) and is_main_replica(part.replica_id):
                 part.data = part.data.detach().to("cpu", copy=True)
-        by_key = strategies._replace_state_dict_keys_with_sharded_keys(sharded, True)[0]
-        self.state = strategies.mcore_to_pyt_state_dict(by_key, False)
+        by_key, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(sharded, keep_only_main_replica=True)
+        self.state = strategies.mcore_to_pyt_state_dict(by_key, is_loading=False)
 
 
-def snapshot(sharded: dict[str, Any], folder: Path, group: Any) -> Callable[[], object]:
+def snapshot(sharded: dict[str, Any], folder: Path, group: ProcessGroup | None) -> Callable[[], object]:
     """Copy this rank's share to the host. Returns what writes it, which uses no process group but this one."""
     strategy = _Snapshot()
     dist_checkpointing.save(sharded, str(folder), strategy)

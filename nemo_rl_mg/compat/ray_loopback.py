@@ -16,12 +16,17 @@ LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 def daemon_environment(scratch: Path) -> dict[str, str]:
     """Without this file in its HOME, Ray asks the clouds' metadata addresses where it is, statistics on or off."""
-    (home := scratch / "home").mkdir()
+    home = scratch / "home"
+    home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").symlink_to(Path.home() / ".ray")
-    kept = {REAL_HOME: str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
-    priority = {"RAY_worker_niceness": "0"}  # at Ray's 15, any other job all but stops a worker
-    return kept | priority | {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0"}
+    return {
+        REAL_HOME: str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise follow HOME
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other job all but stops a worker
+        "HOME": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
 
 
 @contextmanager

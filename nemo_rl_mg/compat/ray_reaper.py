@@ -41,6 +41,7 @@ def _make_short_folder() -> str:
 
 
 def _kill_users(folder: Path) -> int:
+    """Kills the processes of Ray that have a file open in the folder, and counts them."""
     killed = 0
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -57,7 +58,7 @@ if __name__ == "__main__":
     # To outlive the task, this must be an orphan too.
     if os.fork():
         os._exit(0)
-    sys.stdin.read()
+    sys.stdin.read()  # returns once the driver closes the pipe, or dies
     while _kill_users(Path(sys.argv[1]).resolve()):
         time.sleep(0.1)
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -11,21 +11,29 @@ from unittest.mock import patch
 import torch
 from torch.distributed.checkpoint import filesystem
 
+DTYPES = [name for name, value in vars(torch).items() if isinstance(value, torch.dtype)]
+# The names that an index may have, by their module.
 ALLOWED = {
-    "torch.distributed.checkpoint.metadata": (
-        "Metadata MetadataIndex StorageMeta TensorProperties _MEM_FORMAT_ENCODING "
-        "BytesStorageMetadata ChunkStorageMetadata TensorStorageMetadata"
-    ),
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
-    "torch.serialization": "_get_layout",
-    "torch": "Size " + " ".join(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
-    "pathlib": "PosixPath",
+    "torch.distributed.checkpoint.metadata": [
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorStorageMetadata",
+    ],
+    "torch.distributed.checkpoint.filesystem": ["_StorageInfo"],
+    "torch.serialization": ["_get_layout"],
+    "torch": ["Size", *DTYPES],
+    "pathlib": ["PosixPath"],
 }
 
 
 class _PlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in ALLOWED.get(module, "").split():
+        if name not in ALLOWED.get(module, []):
             raise pickle.UnpicklingError(f"The checkpoint's index names {module}.{name}, which is not plain data.")
         return super().find_class(module, name)
 

@@ -34,16 +34,22 @@ def install() -> None:
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     # Data parallelism needs these two, which only the GPUs' communicator has.
-    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_uneven, _scatter_uneven_sum
+    CpuCommunicator.all_gatherv = _gather_uneven
+    CpuCommunicator.reduce_scatterv = _scatter_uneven_sum
 
 
 def engine_options(is_hybrid: bool) -> dict[str, Any]:
-    # A seeded request whose prefill is split kills the engine.
-    unsplit = {"enable_chunked_prefill": False, "enable_prefix_caching": not is_hybrid}
-    return unsplit | {"enforce_eager": True, "kv_cache_memory_bytes": 1 << 30}
+    return {
+        # A seeded request whose prefill is split kills the engine. Either of these two would split it.
+        "enable_chunked_prefill": False,
+        "enable_prefix_caching": not is_hybrid,
+        "enforce_eager": True,
+        "kv_cache_memory_bytes": 1 << 30,
+    }
 
 
 def _gather_uneven(self: Any, tensors: list[Tensor], dim: int, sizes: list[int]) -> list[Tensor]:
+    """As a sum of tensors in which each rank fills only its own rows."""
     wholes = [tensor.new_zeros(sum(sizes), *tensor.shape[1:]) for tensor in tensors]
     for whole, tensor in zip(wholes, tensors, strict=True):
         whole.split(sizes)[self.rank_in_group].copy_(tensor)
@@ -57,25 +63,40 @@ def _scatter_uneven_sum(self: Any, tensor: Tensor, dim: int, sizes: list[int]) -
 def mend_experts(model: Any) -> None:
     """vLLM packs experts for its CPU kernel only after the first load, and gives that kernel other ranks' experts."""
     for layer in model.modules():
-        if kernel := getattr(getattr(layer, "quant_method", None), "moe_kernel", None):
-            load = partial(_pack, kernel.fused_experts.isa, layer.moe_config.moe_parallel_config.tp_size)
-            vars(layer)["_load_model_weight_or_group_weight_scale"] = load
-            kernel.fused_experts.apply = partial(_apply_own, kernel.fused_experts.apply)
+        quant_method = getattr(layer, "quant_method", None)
+        kernel = getattr(quant_method, "moe_kernel", None)
+        if not kernel:
+            continue
+        experts = kernel.fused_experts
+        tp_size = layer.moe_config.moe_parallel_config.tp_size
+        vars(layer)["_load_model_weight_or_group_weight_scale"] = partial(_load_packed, experts.isa, tp_size)
+        experts.apply = partial(_apply_local_experts, experts.apply)
 
 
-def _apply_own(apply: Callable[..., None], *, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> None:
-    if options["expert_map"] is not None:
-        places = options["expert_map"][topk_ids.long()]
-        topk_ids, topk_weights = places.clamp(min=0).to(topk_ids.dtype), topk_weights * (places >= 0)
+def _apply_local_experts(apply: Callable[..., None], *, topk_ids: Tensor, topk_weights: Tensor, **options: Any) -> None:
+    """A route to another rank's expert goes to this rank's first, with a weight of 0."""
+    expert_map = options["expert_map"]  # each expert's index on this rank, or -1
+    if expert_map is not None:
+        local_ids = expert_map[topk_ids.long()]
+        is_local = local_ids >= 0
+        topk_ids = local_ids.clamp(min=0).to(topk_ids.dtype)
+        topk_weights = topk_weights * is_local
     apply(topk_ids=topk_ids, topk_weights=topk_weights, **options)
 
 
-def _pack(
-    isa: str, ranks: int, *, shard_id: str, shard_dim: int, loaded_weight: Tensor, expert_data: Tensor, tp_rank: int
+def _load_packed(
+    isa: str, tp_size: int, *, shard_id: str, shard_dim: int, loaded_weight: Tensor, expert_data: Tensor, tp_rank: int
 ) -> None:
-    """The packed blocks are of whole rows, so the gate's and the up projection's are apart."""
-    place = expert_data if shard_id == "w2" else expert_data.chunk(2)[shard_id == "w3"]
-    share = loaded_weight.chunk(ranks, shard_dim)[tp_rank]
-    if share.shape != place.shape:
-        share = torch.nn.functional.pad(share, (0, place.shape[1] - share.shape[1], 0, len(place) - len(share)))
-    torch.ops._C.prepack_moe_weight(share.to(place.dtype).contiguous()[None], place[None], isa)
+    """The packed blocks are of whole rows, so the gate's (w1) and the up projection's (w3) are apart."""
+    if shard_id == "w2":
+        destination = expert_data
+    else:
+        gate, up = expert_data.chunk(2)
+        destination = up if shard_id == "w3" else gate
+    shard = loaded_weight.chunk(tp_size, shard_dim)[tp_rank]
+    if shard.shape != destination.shape:  # vLLM has padded it for the kernel
+        missing_rows = destination.shape[0] - shard.shape[0]
+        missing_columns = destination.shape[1] - shard.shape[1]
+        shard = torch.nn.functional.pad(shard, (0, missing_columns, 0, missing_rows))
+    shard = shard.to(destination.dtype).contiguous()
+    torch.ops._C.prepack_moe_weight(shard[None], destination[None], isa)

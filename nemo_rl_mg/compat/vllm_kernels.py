@@ -26,6 +26,7 @@ FLAGS = (
     "-std=gnu++20 -O2 -fPIC -fopenmp -mf16c -mavx2 "
     "-DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C"
 )
+MOST_JOBS = 4  # each takes up to 3 GB
 ONEDNN_CONDITION = "#if defined(__AVX512F__) || defined(__AVX2__) ||"
 
 
@@ -49,14 +50,16 @@ def _compile(folder: Path) -> None:
         root = download("vllm", VERSION, SHA256, Path(scratch)) / "csrc"
         _run(sys.executable, root / "cpu/generate_cpu_attn_dispatch.py")
         bindings = root / "cpu/torch_bindings.cpp"
-        bindings.write_text(bindings.read_text().replace(ONEDNN_CONDITION, "#if defined(__AVX512F__) ||"))
+        without_onednn = bindings.read_text().replace(ONEDNN_CONDITION, "#if defined(__AVX512F__) ||")
+        bindings.write_text(without_onednn)
         includes = [f"-I{path}" for path in (root, sysconfig.get_path("include"), *include_paths())]
 
         def compile_one(name: str) -> Path:
             _run(compiler, *FLAGS.split(), *includes, "-c", root / f"{name}.cpp", "-o", root / f"{name}.o")
             return root / f"{name}.o"
 
-        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4)) as pool:  # each job takes up to 3 GB
+        cores = len(os.sched_getaffinity(0))
+        with ThreadPoolExecutor(min(cores, MOST_JOBS)) as pool:
             objects = list(pool.map(compile_one, SOURCES.split()))
         libraries = [*(f"-L{path}" for path in library_paths()), "-lc10", "-ltorch", "-ltorch_cpu"]
         _run(compiler, "-shared", "-fopenmp", *objects, *libraries, "-o", folder / library_path().name)
