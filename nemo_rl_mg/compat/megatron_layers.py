@@ -80,7 +80,7 @@ def allow_fused_accumulation() -> None:
 
 
 def mend_layers(chunk: nn.Module) -> None:
-    """Faults that raise no error. The tests of layouts fail without each of these."""
+    """Faults that raise no error."""
     _mend_gated_delta_nets(chunk)
     _mend_kv_down_projections(chunk)
 

@@ -1,4 +1,7 @@
-"""torch's distributed checkpoints keep their index as a pickle, and reading a pickle can run any code."""
+"""torch's distributed checkpoints keep their index and their objects as pickles, and reading one can run any code.
+
+Megatron restricts only the index, and to a wider list of names than our checkpoints need.
+"""
 
 import os
 import pickle
