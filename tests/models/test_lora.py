@@ -15,6 +15,7 @@ SLOW = pytest.mark.slow
 
 
 def sharing_a(name):
+    """One name for the weights that Megatron fuses, which share their factor A."""
     return re.sub(r"\.[qkv]_proj", ".qkv", re.sub(r"\.(gate|up)_proj", ".fc1", name))
 
 
@@ -46,7 +47,8 @@ def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family
 
     (tmp_path / "hf").mkdir()
     logprobs, reference, factors, gradients = on_ranks(recipe_for(folder, layout, *LORA), work)
-    merged, adapted = oracle.load(tmp_path / "hf"), PeftModel.from_pretrained(oracle.load(folder), tmp_path)
+    merged = oracle.load(tmp_path / "hf")
+    adapted = PeftModel.from_pretrained(oracle.load(folder), tmp_path)
     for model, found in ((oracle.load(folder), reference), (adapted, logprobs), (merged, logprobs)):
         torch.testing.assert_close(found, oracle.scores(model, batch).logprobs, atol=1e-4, rtol=0)
     assert (logprobs - reference).abs().mean() > 0.01
@@ -54,17 +56,15 @@ def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family
     assert all(any(kind in name for name in factors) for kind in kinds.get(family, []))
 
     # By the chain rule, from the gradient of each merged weight, W + 2 B A.
-    whole, of_a = (
-        oracle.gradients(merged, oracle.plain_loss(oracle.scores(merged, batch), batch).mean()),
-        defaultdict(int),
-    )
-    for name, (_, b) in factors.items():
-        of_a[sharing_a(name)] += 2 * b.T @ whole[name]
-    for side, expected in enumerate(
-        (lambda name: of_a[sharing_a(name)], lambda name: 2 * whole[name] @ factors[name][0].T)
-    ):
-        found = {name: pair[side] for name, pair in gradients.items()}
-        oracle.assert_same_tensors(found, {name: expected(name) for name in factors}, 1e-4)
+    of_merged = oracle.gradients(merged, oracle.plain_loss(oracle.scores(merged, batch), batch).mean())
+    of_shared_a = defaultdict(int)
+    expected_of_b = {}
+    for name, (a, b) in factors.items():
+        of_shared_a[sharing_a(name)] += 2 * b.T @ of_merged[name]
+        expected_of_b[name] = 2 * of_merged[name] @ a.T
+    expected_of_a = {name: of_shared_a[sharing_a(name)] for name in factors}
+    oracle.assert_same_tensors({name: of_a for name, (of_a, _) in gradients.items()}, expected_of_a, 1e-4)
+    oracle.assert_same_tensors({name: of_b for name, (_, of_b) in gradients.items()}, expected_of_b, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,15 @@ def test_adapters_start_alike_and_resume_in_any_layout(small_model, tmp_path, fa
         rank.update(batch)
         return rank.logprobs(batch)
 
-    alone, parallel = (recipe_for(small_model(family), one, *LORA, "optimizer.eps=1e-4") for one in ("", layout))
-    expected = on_ranks(parallel, lambda rank: train(rank, True))
-    for work in (resume, lambda rank: train(rank, False)):
+    alone = recipe_for(small_model(family), "", *LORA, "optimizer.eps=1e-4")
+    parallel = recipe_for(small_model(family), layout, *LORA, "optimizer.eps=1e-4")
+    expected = on_ranks(parallel, lambda rank: train(rank, saves=True))
+    for work in (resume, lambda rank: train(rank, saves=False)):
         torch.testing.assert_close(on_ranks(alone, work), expected, atol=1e-3, rtol=0)
-    assert (
-        sum(file.stat().st_size for file in tmp_path.glob("*.distcp"))
-        < 3 * hub.weight_files(small_model(family))[0].stat().st_size
-    )
+
+    checkpoint_bytes = sum(file.stat().st_size for file in tmp_path.glob("*.distcp"))
+    model_bytes = hub.weight_files(small_model(family))[0].stat().st_size
+    assert checkpoint_bytes < 3 * model_bytes  # the whole model with its two moments would take that
 
 
 def test_targets_that_the_model_lacks_are_refused(small_model):

@@ -21,7 +21,5 @@ def test_the_kernels_and_their_stand_ins_compute_the_recurrences_and_their_gradi
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["90", "100"])
 def test_the_kernels_compile_for_hopper_and_blackwell(architecture):
-    kernels = run(architecture).split()
-    assert {"causal_conv1d_bwd_kernel", "chunk_fwd_kernel_h", "chunk_bwd_kernel_dqkwg", "l2norm_fwd_kernel"} <= {
-        *kernels
-    }
+    compiled = set(run(architecture).split())
+    assert {"causal_conv1d_bwd_kernel", "chunk_fwd_kernel_h", "chunk_bwd_kernel_dqkwg", "l2norm_fwd_kernel"} <= compiled

@@ -62,8 +62,7 @@ def test_a_setting_that_would_be_ignored_is_refused(small_model, overrides, mess
     ],
 )
 def test_a_model_that_would_be_computed_wrongly_is_refused(small_model, tmp_path, change, message):
-    (tmp_path / "config.json").write_text(
-        json.dumps(json.loads((small_model("qwen3") / "config.json").read_text()) | change)
-    )
+    config = json.loads((small_model("qwen3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(InputError, match=message):
         recipe_for(tmp_path)

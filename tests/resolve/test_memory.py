@@ -16,17 +16,20 @@ STEP = ["data.max_prompt_tokens=8", "generation.max_new_tokens=25", "train.token
 
 
 def bytes_of(tensors):
-    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+    """A storage counts once, however many of the tensors are views of it."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    bytes_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(bytes_by_address.values())
 
 
 def held(recipe):
     rank = Rank(recipe)
     rank.update(oracle.random_batch())
     weights = [weight for chunk in rank.worker.model.chunks for weight in chunk.parameters()]
-    optimizers = [part.optimizer for part in rank.worker.optimizer.parts]
-    state = [
-        one for part in optimizers for master, moments in part.state.items() for one in (master, *moments.values())
-    ]
+    state = []
+    for part in rank.worker.optimizer.parts:
+        for master, moments in part.optimizer.state.items():
+            state += [master, *moments.values()]
     return {
         "weights": bytes_of(weights),
         "gradients": bytes_of(weight.main_grad for weight in weights if weight.requires_grad),
@@ -36,12 +39,15 @@ def held(recipe):
 
 def saved_for_backward(recipe):
     """Over the tokens of one micro-batch."""
-    rank, saved = Rank(recipe), []
+    rank = Rank(recipe)
+    saved = []
     tokens = torch.randint(VOCAB, (4 * recipe.data_parallel, 33), generator=torch.Generator().manual_seed(0))
     batch = Batch.from_sequences(tokens[:, :8], tokens[:, 8:]).with_sequence_fields(advantages=torch.ones(len(tokens)))
 
     def keep(tensor):
-        saved.extend([] if torch._C._current_graph_task_id() >= 0 else [tensor])  # not those of a recomputation
+        is_recomputing = torch._C._current_graph_task_id() >= 0  # only a backward pass has a task
+        if not is_recomputing:
+            saved.append(tensor)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
@@ -91,7 +97,8 @@ def test_a_fully_sharded_rank_holds_half_of_the_weights_at_rest(small_model):
     recipe = recipe_for(small_model("llama"), f"data=2 fully_sharded=true {BF16}")
 
     def at_rest():
-        (rank := Rank(recipe)).update(oracle.random_batch())
+        rank = Rank(recipe)
+        rank.update(oracle.random_batch())
         optimizer = rank.worker.optimizer
         return bytes_of([*optimizer.weights(), *optimizer._masters])  # the slices, and any that are still gathered
 
