@@ -1,6 +1,8 @@
 import subprocess
 
 import pytest
+import tree_sitter
+import tree_sitter_bash
 
 from nemo_rl_mg.commands.convert.reading import verl_settings
 from nemo_rl_mg.commands.convert.shell import commands_of
@@ -25,14 +27,41 @@ SCRIPTS = [
     'f() { show "$@" $#; return; show no; }; f a "b c"; (A=1); show ${A:-0}; exit; show no',
     "A=$(echo x y); B=`false && echo a || echo b`; show $A $B 2>/dev/null",
     ": <<EOF\nshow no ' \nEOF\nset -- a b; shift; show $1; eval 'show c'",
+    "n=0; until [ $n = 2 ]; do n=$((n + 1)); done; function f { for a; do show $a; done; }; f $n 'b c'",
+    "! false && { show a; show b; } 2>&1\nfalse ||\n show c; case b in (a|b) show d; esac",
 ]
+# Valid lines, a type of node in tree-sitter-bash's tree, and the text that it wrongly gives that node.
+MISREAD_BY_TREE_SITTER = [
+    ("ROOT=a; NAME=b; DIR=$ROOT/$NAME/logs; show $DIR", "command_name", "NAME/logs"),
+    ("MODEL=a; LR=b; show name=$MODEL-$LR-grpo", "concatenation", "name=$MODEL-$"),
+    ("show ${TOKENS:-$((1024 * 2))}", "command", "1024 * 2"),
+    ("NODES=1 GPUS=8\nshow $GPUS", "command", "NODES=1 GPUS=8\nshow $GPUS"),
+    ("show a 2>/dev/null b", "file_redirect", "2>/dev/null b"),
+]
+
+
+def commands_in_bash(script):
+    show = """show() { printf '%s\\0' show "$@"; printf '\\n'; }\n"""
+    printed = subprocess.run(["bash", "-fc", show + script], capture_output=True, text=True, env={}).stdout
+    return [line.split("\0")[:-1] for line in printed.splitlines()]
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_expands_as_in_bash(script):
-    show = """show() { printf '%s\\0' show "$@"; printf '\\n'; }\n"""
-    printed = subprocess.run(["bash", "-fc", show + script], capture_output=True, text=True, env={}).stdout
-    assert commands_of(script) == [line.split("\0")[:-1] for line in printed.splitlines()] != []
+    assert commands_of(script) == commands_in_bash(script) != []
+
+
+@pytest.mark.parametrize(("script", "node_type", "text"), MISREAD_BY_TREE_SITTER)
+def test_our_parser_reads_what_tree_sitter_bash_silently_misreads(script, node_type, text):
+    """This is why the parser is our own. Once none of these is misread, tree-sitter-bash can replace it."""
+    assert commands_of(script) == commands_in_bash(script) != []
+
+    bash = tree_sitter.Language(tree_sitter_bash.language())
+    root = tree_sitter.Parser(bash).parse(f"{script}\n".encode()).root_node
+    query = tree_sitter.Query(bash, f"({node_type}) @node")
+    nodes = tree_sitter.QueryCursor(query).captures(root)["node"]
+    assert not root.has_error
+    assert text in [node.text.decode() for node in nodes]
 
 
 @pytest.mark.parametrize(
