@@ -3,16 +3,23 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.config.schema import Reward
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.rewards.math import math_reward
 
-LISTS = {"prompts", "completions", "completion_ids"}
+if TYPE_CHECKING:
+    import numpy as np
+
+LIST_PARAMETERS = {"prompts", "completions", "completion_ids"}
+RESPONSE_PARAMETERS = {"solution_str", "response", "completions", "completion_ids"}
+
+type TextOrMessages = str | list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,12 @@ class RewardInput:
     """One sample, as a reward function may want it."""
 
     row: dict[str, Any]
-    prompt: Any
-    answer: Any
+    prompt: TextOrMessages
+    answer: object  # whatever the data's column holds
     source: str | None
     response: str
-    completion: Any  # the response again, as messages if the prompt is
-    ids: Any
+    completion: TextOrMessages  # the response again, as messages if the prompt is
+    ids: "np.ndarray"
 
 
 @dataclass(frozen=True)
@@ -35,69 +42,99 @@ class Outcome:
     failure: str | None = None
 
 
-class Function:
+class _Arguments(NamedTuple):
+    standard: dict[str, object]  # what verl or TRL would pass, so `**kwargs` gets these too
+    on_request: dict[str, object]  # only for a parameter of that name
+
+
+class RewardFunction:
     def __init__(self, reward: Reward, runner: asyncio.Runner) -> None:
-        self._function: Any = math_reward if reward.function == "math" else plugins.load(reward.function, "reward")
-        self._options, self._runner = reward.options, runner
-        parameters = inspect.signature(self._function).parameters.values()
-        self._takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        self._named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        self.takes_lists = bool(LISTS & self._named.keys())
-        if not (self._takes_all or {"solution_str", "response", "completions", "completion_ids"} & self._named.keys()):
+        self._function: Callable[..., Any] = (
+            math_reward if reward.function == "math" else plugins.load(reward.function, "reward")
+        )
+        self._options = reward.options
+        self._runner = runner
+        self._parameters: dict[str, Parameter] = {}  # those that can be given by keyword
+        self._has_kwargs = False
+        for parameter in inspect.signature(self._function).parameters.values():
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                self._has_kwargs = True
+            elif parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+                self._parameters[parameter.name] = parameter
+        self.takes_lists = not LIST_PARAMETERS.isdisjoint(self._parameters)
+        if not self._has_kwargs:
+            self._check_parameters(reward)
+
+    def __call__(self, inputs: list[RewardInput]) -> list[Outcome]:
+        if not self.takes_lists:
+            return [_outcome(self._call(_verl_arguments(sample))) for sample in inputs]
+        results = list(self._call(_trl_arguments(inputs)))
+        if len(results) != len(inputs):
+            raise ValueError(f"It gave {len(results)} rewards for {len(inputs)} completions.")
+        return [_outcome(result) for result in results]
+
+    def _check_parameters(self, reward: Reward) -> None:
+        if RESPONSE_PARAMETERS.isdisjoint(self._parameters):
             raise InputError(
                 f"reward: {reward.function} has no parameter for the response. Name one solution_str, to score one "
                 "sample at a time, or completions, to score a list."
             )
-        if not self._takes_all and (unknown := reward.options.keys() - self._named.keys()):
-            raise InputError(f"reward: {reward.function} has no parameter for the option {min(unknown)}.")
+        unknown_options = reward.options.keys() - self._parameters.keys()
+        if unknown_options:
+            raise InputError(f"reward: {reward.function} has no parameter for the option {min(unknown_options)}.")
 
-    def __call__(self, cases: list[RewardInput]) -> list[Outcome]:
-        if not self.takes_lists:
-            return [_outcome(self._call(*_for_one(case))) for case in cases]
-        results = list(self._call(*_for_many(cases)))
-        if len(results) != len(cases):
-            raise ValueError(f"It gave {len(results)} rewards for {len(cases)} completions.")
-        return [_outcome(result) for result in results]
+    def _call(self, arguments: _Arguments) -> Any:
+        available = arguments.on_request | arguments.standard
+        keywords = dict(arguments.standard) if self._has_kwargs else {}
+        for name, parameter in self._parameters.items():
+            if name in available:
+                keywords[name] = available[name]
+            elif parameter.default is Parameter.empty:
+                keywords[name] = None
+        keywords.update(self._options)
+        result = self._function(**keywords)
+        if inspect.iscoroutine(result):
+            return self._runner.run(result)
+        return result
 
-    def _call(self, usual: dict[str, Any], on_request: dict[str, Any]) -> Any:
-        known = on_request | usual
-        named = {name: known.get(name) for name, p in self._named.items() if name in known or p.default is p.empty}
-        result = self._function(**((usual if self._takes_all else {}) | named | self._options))
-        return self._runner.run(result) if inspect.iscoroutine(result) else result
 
-
-def _for_one(case: RewardInput) -> tuple[dict[str, Any], dict[str, Any]]:
-    usual = {
-        "data_source": case.source,
-        "solution_str": case.response,
-        "ground_truth": case.answer,
-        "extra_info": case.row.get("extra_info", case.row.get("metadata")),
+def _verl_arguments(sample: RewardInput) -> _Arguments:
+    standard = {
+        "data_source": sample.source,
+        "solution_str": sample.response,
+        "ground_truth": sample.answer,
+        "extra_info": sample.row.get("extra_info", sample.row.get("metadata")),  # the second is slime's name
     }
-    return usual, case.row | {"prompt": case.prompt, "response": case.response, "answer": case.answer}
+    on_request = sample.row | {"prompt": sample.prompt, "response": sample.response, "answer": sample.answer}
+    return _Arguments(standard, on_request)
 
 
-def _for_many(cases: list[RewardInput]) -> tuple[dict[str, Any], dict[str, Any]]:
-    columns = {name: [case.row.get(name) for case in cases] for name in cases[0].row if name != "prompt"}
-    usual = {
-        "prompts": [case.prompt for case in cases],
-        "completions": [case.completion for case in cases],
-        "completion_ids": [case.ids.tolist() for case in cases],
-    }
-    return columns | usual, {"ground_truth": [case.answer for case in cases]}
+def _trl_arguments(samples: list[RewardInput]) -> _Arguments:
+    standard: dict[str, object] = {}
+    for column in samples[0].row:
+        if column != "prompt":
+            standard[column] = [sample.row.get(column) for sample in samples]
+    standard["prompts"] = [sample.prompt for sample in samples]
+    standard["completions"] = [sample.completion for sample in samples]
+    standard["completion_ids"] = [sample.ids.tolist() for sample in samples]
+    return _Arguments(standard, on_request={"ground_truth": [sample.answer for sample in samples]})
 
 
-def _outcome(result: Any) -> Outcome:
-    extras = dict(result) if isinstance(result, Mapping) else {"score": result}
-    if "score" not in extras:
+def _outcome(result: object) -> Outcome:
+    """From what a function gave for one sample: a score, or a mapping with one."""
+    values = dict(result) if isinstance(result, Mapping) else {"score": result}
+    if "score" not in values:
         return Outcome(failure=f"It gave a mapping without a score: {result!r:.200}")
-    if (score := extras.pop("score")) is None:
+    score = values.pop("score")
+    if score is None:
         return Outcome()
-    if not _is_number(score):
+    if not _is_finite_number(score):
         return Outcome(failure=f"It gave {score!r:.200}, which is not a finite number.")
-    return Outcome(float(score), {str(name): float(value) for name, value in extras.items() if _is_number(value)})
+    metrics = {str(name): float(value) for name, value in values.items() if _is_finite_number(value)}
+    return Outcome(float(score), metrics)
 
 
-def _is_number(value: Any) -> bool:
+def _is_finite_number(value: Any) -> bool:
     try:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError):

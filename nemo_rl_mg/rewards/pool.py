@@ -1,88 +1,34 @@
-"""Scores samples in worker processes, which can be ended whatever a reward function does."""
+"""Scores samples in a pool of processes, and combines what the reward functions give.
+
+process.py says why the processes are not pebble's.
+"""
 
 import asyncio
-import os
 import queue
-import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from nemo_rl_mg.config.resolved import ResolvedScoring
 from nemo_rl_mg.config.schema import Reward
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.rewards.calling import Outcome, RewardInput
-
-IMPORT_SECONDS = 600
-
-
-class _Process:
-    """Starts when it is first needed, and again after a failure."""
-
-    def __init__(self, rewards: list[Reward], log: Path) -> None:
-        self._rewards, self._log = rewards, log
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def start(self) -> list[bool]:
-        """Whether each function takes lists."""
-        self._connection, theirs = Pipe()
-        command = [sys.executable, "-u", "-m", "nemo_rl_mg.rewards.worker", str(theirs.fileno())]
-        with self._log.open("ab") as log, theirs:
-            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True, **streams)
-        try:
-            answer = self._ask(self._rewards, IMPORT_SECONDS)
-        except (EOFError, OSError):
-            answer = InputError(f"reward: its process ended or hung while importing it. See {self._log}")
-        if isinstance(answer, InputError):
-            self.kill()
-            raise answer
-        return list(answer)
-
-    def call(self, index: int, cases: list[RewardInput], seconds: float) -> list[Outcome]:
-        if self._process is None or self._process.poll() is not None:
-            self.start()
-        try:
-            return list(self._ask((index, cases), seconds))
-        except TimeoutError:
-            failure = f"It took more than scoring.timeout_seconds, {seconds:g}."
-        except (EOFError, OSError):
-            failure = f"Its process ended. See {self._log}"
-        self.kill()
-        return [Outcome(failure=failure)] * len(cases)
-
-    def kill(self) -> None:
-        """With whatever the function has started."""
-        if process := self._process:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        self._process = None
-
-    def _ask(self, question: Any, seconds: float) -> Any:
-        self._connection.send(question)
-        if not self._connection.poll(seconds):
-            raise TimeoutError
-        return self._connection.recv()
+from nemo_rl_mg.rewards.process import RewardProcess
 
 
 class RewardPool:
     def __init__(self, rewards: list[Reward], scoring: ResolvedScoring, log: Path) -> None:
-        self._rewards, self._seconds = rewards, scoring.timeout_seconds
-        self._names = [reward.name or reward.function.rpartition(":")[2] for reward in self._rewards]
-        if repeated := {name for name in self._names if self._names.count(name) > 1}:
-            raise InputError(f"reward: two are called {min(repeated)}. Give each a name.")
-        count = scoring.workers
-        self._processes = [_Process(self._rewards, log) for _ in range(count)]
+        self._rewards = rewards
+        self._names = _unique_names(rewards)
+        self._timeout_seconds = scoring.timeout_seconds
+        self._processes = [RewardProcess(rewards, log) for _ in range(scoring.workers)]
+        # One starts now, so that a function which can't work is refused before any generation.
         self._takes_lists = self._processes[0].start()
-        self._idle: queue.LifoQueue[_Process] = queue.LifoQueue()
+        # Last in, first out: a further process starts only when all those that run are busy.
+        self._idle: queue.LifoQueue[RewardProcess] = queue.LifoQueue()
         for process in reversed(self._processes):
             self._idle.put(process)
-        self._threads = ThreadPoolExecutor(count)
+        self._threads = ThreadPoolExecutor(scoring.workers)  # each waits on one process
 
     def __enter__(self) -> Self:
         return self
@@ -92,37 +38,66 @@ class RewardPool:
         for process in self._processes:
             process.kill()
 
-    async def score(self, cases: list[RewardInput]) -> list[Outcome]:
+    async def score(self, inputs: list[RewardInput]) -> list[Outcome]:
         """Of one prompt's samples: the weighted sum, with each function's own score among the metrics."""
-        source = cases[0].source
-        chosen = [index for index, reward in enumerate(self._rewards) if not reward.sources or source in reward.sources]
-        if self._rewards and not chosen:
-            raise InputError(f"reward: none has the data source {source} among its sources.")
-        results = await asyncio.gather(*(self._apply(index, cases) for index in chosen))
-        return [self._combine(dict(zip(chosen, (r[at] for r in results), strict=True))) for at in range(len(cases))]
+        reward_indices = self._rewards_for(inputs[0].source)
+        outcomes_by_reward = await asyncio.gather(*(self._apply(index, inputs) for index in reward_indices))
+        combined = []
+        for sample_index in range(len(inputs)):
+            of_sample = [outcomes[sample_index] for outcomes in outcomes_by_reward]
+            combined.append(self._combine(reward_indices, of_sample))
+        return combined
 
-    async def _apply(self, index: int, cases: list[RewardInput]) -> list[Outcome]:
-        if self._takes_lists[index] or len(cases) == 1:
-            outcomes = await asyncio.wrap_future(self._threads.submit(self._call, index, cases))
-            if len(cases) == 1 or not all(outcome.failure for outcome in outcomes):
+    def _rewards_for(self, source: str | None) -> list[int]:
+        indices = []
+        for index, reward in enumerate(self._rewards):
+            if not reward.sources or source in reward.sources:
+                indices.append(index)
+        if self._rewards and not indices:
+            raise InputError(f"reward: none has the data source {source} among its sources.")
+        return indices
+
+    async def _apply(self, reward_index: int, inputs: list[RewardInput]) -> list[Outcome]:
+        """One function's outcome for each sample."""
+        if self._takes_lists[reward_index] and len(inputs) > 1:
+            outcomes = await self._call(reward_index, inputs)
+            if not all(outcome.failure for outcome in outcomes):
                 return outcomes
         # One at a time, so that a sample which breaks the function takes no other with it.
-        return [outcome for (outcome,) in await asyncio.gather(*(self._apply(index, [case]) for case in cases))]
+        replies = await asyncio.gather(*(self._call(reward_index, [sample]) for sample in inputs))
+        return [reply[0] for reply in replies]
 
-    def _call(self, index: int, cases: list[RewardInput]) -> list[Outcome]:
+    async def _call(self, reward_index: int, inputs: list[RewardInput]) -> list[Outcome]:
+        return await asyncio.wrap_future(self._threads.submit(self._call_idle_process, reward_index, inputs))
+
+    def _call_idle_process(self, reward_index: int, inputs: list[RewardInput]) -> list[Outcome]:
         process = self._idle.get()
         try:
-            return process.call(index, cases, self._seconds)
+            return process.call(reward_index, inputs, self._timeout_seconds)
         finally:
             self._idle.put(process)
 
-    def _combine(self, outcomes: dict[int, Outcome]) -> Outcome:
-        terms, metrics = [], dict[str, float]()
-        for index, outcome in outcomes.items():
+    def _combine(self, reward_indices: list[int], outcomes: list[Outcome]) -> Outcome:
+        """From one sample's outcome under each of these rewards."""
+        weighted_scores = []
+        metrics: dict[str, float] = {}
+        for index, outcome in zip(reward_indices, outcomes, strict=True):
             name = self._names[index]
             if outcome.failure:
                 return Outcome(failure=f"The reward {name} failed. {outcome.failure}")
-            if outcome.score is not None:
-                terms.append(self._rewards[index].weight * outcome.score)
-                metrics |= {name: outcome.score} | {f"{name}/{key}": value for key, value in outcome.metrics.items()}
-        return Outcome(sum(terms) if terms else None, metrics)
+            if outcome.score is None:
+                continue
+            weighted_scores.append(self._rewards[index].weight * outcome.score)
+            metrics[name] = outcome.score
+            for key, value in outcome.metrics.items():
+                metrics[f"{name}/{key}"] = value
+        return Outcome(sum(weighted_scores) if weighted_scores else None, metrics)
+
+
+def _unique_names(rewards: list[Reward]) -> list[str]:
+    """By default, a reward has its function's name."""
+    names = [reward.name or reward.function.rpartition(":")[2] for reward in rewards]
+    repeated = {name for name in names if names.count(name) > 1}
+    if repeated:
+        raise InputError(f"reward: two are called {min(repeated)}. Give each a name.")
+    return names

@@ -1,0 +1,87 @@
+"""The driver's handle on one reward process, which can be ended whatever a reward function does.
+
+pebble's `ProcessPool` is not used, for three faults that tests/rewards/test_reward_processes.py shows:
+
+- A spawned worker runs the user's script again, unless that has a `__main__` guard. To fork is no way out, since the
+  driver has threads.
+- A worker that dies between calls breaks the whole pool.
+- A time limit ends the worker, but not the processes that the function started.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+
+from nemo_rl_mg.config.schema import Reward
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.rewards.calling import Outcome, RewardInput
+
+IMPORT_SECONDS = 600
+
+
+class RewardProcess:
+    """Starts when it is first needed, and again after a failure. worker.py is the other end."""
+
+    def __init__(self, rewards: list[Reward], log: Path) -> None:
+        self._rewards = rewards
+        self._log = log
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> list[bool]:
+        """Gives whether each function takes lists."""
+        self._launch()
+        reply: list[bool] | InputError
+        try:
+            self._connection.send(self._rewards)
+            self._wait_for_reply(IMPORT_SECONDS)
+            reply = self._connection.recv()
+        except (TimeoutError, EOFError, OSError):
+            reply = InputError(f"reward: its process ended or hung while importing it. See {self._log}")
+        if isinstance(reply, InputError):
+            self.kill()
+            raise reply
+        return reply
+
+    def call(self, reward_index: int, inputs: list[RewardInput], timeout_seconds: float) -> list[Outcome]:
+        if self._process is None or self._process.poll() is not None:
+            self.start()
+        try:
+            self._connection.send((reward_index, inputs))
+            self._wait_for_reply(timeout_seconds)
+            return self._connection.recv()
+        except TimeoutError:
+            failure = f"It took more than scoring.timeout_seconds, {timeout_seconds:g}."
+        except (EOFError, OSError):
+            failure = f"Its process ended. See {self._log}"
+        self.kill()
+        return [Outcome(failure=failure)] * len(inputs)
+
+    def kill(self) -> None:
+        """With whatever the function has started."""
+        process = self._process  # read once, since another thread may be killing it too
+        if process:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        self._process = None
+
+    def _launch(self) -> None:
+        self._connection, worker_end = Pipe()
+        # Our copy of the worker's end is closed, or its death would not show as the end of the stream.
+        with self._log.open("ab") as log, worker_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "nemo_rl_mg.rewards.worker", str(worker_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[worker_end.fileno()],
+                start_new_session=True,  # a process group of its own, for `kill`
+            )
+
+    def _wait_for_reply(self, seconds: float) -> None:
+        if not self._connection.poll(seconds):
+            raise TimeoutError
