@@ -1,6 +1,9 @@
-"""LoRA's factors, as a folder that PEFT loads."""
+"""LoRA's factors, as a folder that PEFT loads.
 
-import json
+PEFT writes the config. Its writer of weights is a method of a transformers model that it has adapted, which a trainer
+does not have. So the factors get PEFT's names here, and safetensors writes them.
+"""
+
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,42 +15,76 @@ from torch import Tensor
 from nemo_rl_mg.config.schema import Model
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # A and B, by their weight's name
+Experts = dict[int, Factors]  # of one layer, by the expert's number and then by projection
+
+EXPERT_PROJECTION = re.compile(r"(?P<layer>.+\.experts)\.(?P<number>\d+)\.(?P<projection>\w+)")
 
 
 def write_adapter(folder: Path, factors: Factors, model: Model) -> None:
-    assert model.lora
+    modules, expert_layers = _split_off_experts(factors)
+    target_modules = {".".join(name.split(".")[-2:]) for name in modules}  # such as self_attn.q_proj
+    target_parameters = None
+    # transformers stacks a layer's experts in two parameters. PEFT wraps the first, and then that for the second.
+    for name, experts in expert_layers.items():
+        up_projections = [projection for projection in ("gate_proj", "up_proj") if projection in experts[0]]
+        modules[f"{name}.base_layer"] = _stacked(experts, up_projections)
+        modules[name] = _stacked(experts, ["down_proj"])
+        up_parameter = "experts.gate_up_proj" if len(up_projections) == 2 else "experts.up_proj"
+        target_parameters = [up_parameter, "experts.down_proj"]
+    _write_factors(folder, modules)
+    _write_config(folder, model, sorted(target_modules), target_parameters)
+
+
+def _split_off_experts(factors: Factors) -> tuple[Factors, dict[str, Experts]]:
+    """Both by the names of transformers' modules."""
     modules: Factors = {}
-    experts: dict[str, dict[int, Factors]] = defaultdict(lambda: defaultdict(dict))
-    for name, pair in factors.items():
-        name = name.removesuffix(".weight").replace("backbone.", "model.")  # as transformers renames Nemotron-H's
-        if expert := re.fullmatch(r"(.+\.experts)\.(\d+)\.(\w+)", name):
-            experts[expert[1]][int(expert[2])][expert[3]] = pair
+    expert_layers: dict[str, Experts] = defaultdict(lambda: defaultdict(dict))
+    for weight_name, pair in factors.items():
+        name = weight_name.removesuffix(".weight")
+        name = name.replace("backbone.", "model.")  # as transformers renames Nemotron-H's
+        if expert := EXPERT_PROJECTION.fullmatch(name):
+            experts = expert_layers[expert["layer"]]
+            experts[int(expert["number"])][expert["projection"]] = pair
         else:
             modules[name] = pair
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": model.name,
-        "r": model.lora.rank,
-        "lora_alpha": model.lora.alpha or model.lora.rank,
-        "target_modules": sorted({".".join(name.split(".")[-2:]) for name in modules}),
-    }
-    # transformers stacks a layer's experts in two parameters. PEFT wraps the first, and then that for the second.
-    for name, layer in experts.items():
-        ups: list[str] = [kind for kind in ("gate_proj", "up_proj") if kind in layer[0]]
-        modules |= {f"{name}.base_layer": _stacked(layer, ups), name: _stacked(layer, ["down_proj"])}
-        config["target_parameters"] = [f"experts.{'gate_' * (len(ups) - 1)}up_proj", "experts.down_proj"]
-    tensors = {
-        f"base_model.model.{name}.lora_{letter}.weight": factor.clone(memory_format=torch.contiguous_format)
-        for name, pair in modules.items()
-        for letter, factor in zip("AB", pair, strict=True)
-    }
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    return modules, expert_layers
 
 
-def _stacked(layer: dict[int, Factors], kinds: list[str]) -> tuple[Tensor, Tensor]:
-    """[experts × rank, inputs] and [outputs, rank × experts], of projections that share their A."""
-    experts = [layer[number] for number in sorted(layer)]
-    a = torch.cat([expert[kinds[0]][0] for expert in experts])
-    return a, torch.stack([torch.cat([expert[kind][1] for kind in kinds]) for expert in experts], 2).flatten(1)
+def _stacked(experts: Experts, projections: list[str]) -> tuple[Tensor, Tensor]:
+    """A [experts × rank, inputs] and B [outputs, rank × experts], of projections that share their A.
+
+    With 2 experts and rank 2, A's rows are e0r0 e0r1 e1r0 e1r1, and B's columns are e0r0 e1r0 e0r1 e1r1.
+    """
+    a_by_expert = []
+    b_by_expert = []
+    for number in sorted(experts):
+        pairs = [experts[number][projection] for projection in projections]
+        shared_a, _ = pairs[0]
+        a_by_expert.append(shared_a)
+        b_by_expert.append(torch.cat([b for _, b in pairs]))
+    return torch.cat(a_by_expert), torch.stack(b_by_expert, dim=2).flatten(1)
+
+
+def _write_factors(folder: Path, modules: Factors) -> None:
+    tensors = {}
+    for name, (a, b) in modules.items():
+        # Copies, since projections that Megatron fuses share one A, and safetensors refuses shared memory.
+        tensors[f"base_model.model.{name}.lora_A.weight"] = a.clone(memory_format=torch.contiguous_format)
+        tensors[f"base_model.model.{name}.lora_B.weight"] = b.clone(memory_format=torch.contiguous_format)
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _write_config(folder: Path, model: Model, target_modules: list[str], target_parameters: list[str] | None) -> None:
+    from peft import LoraConfig  # slow to import, and only a run with LoRA needs it
+
+    assert model.lora
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=model.name,
+        r=model.lora.rank,
+        lora_alpha=model.lora.alpha or model.lora.rank,
+        target_parameters=target_parameters,
+    )
+    # The constructor would make a set of this, whose order in the file would differ from run to run.
+    config.target_modules = target_modules
+    config.save_pretrained(str(folder))
