@@ -1,6 +1,5 @@
 """Reads a source, has it translated, checks the result and writes it."""
 
-import itertools
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,10 +27,10 @@ def convert(file: Path, overrides: Iterable[str] = ()) -> str:
     """
     try:
         source = _translated(file, list(overrides))
-        idle = source.classify_the_rest()
+        without_effect = source.classify_the_rest()
         values = _changed_keys(_checked(source))
-        load_recipe(values)
-        return OmegaConf.to_yaml(values) + _comments(source, idle)
+        load_recipe(values)  # what is printed must load
+        return OmegaConf.to_yaml(values) + _comments(source, without_effect)
     except RecursionError as error:
         raise InputError(f"{file}: it nests too deeply.") from error
     except (InputError, OmegaConfBaseException) as error:
@@ -51,53 +50,76 @@ def _translated(file: Path, overrides: list[str]) -> Source:
 
 def _checked(source: Source) -> Recipe:
     """What our schema objects to is refused too, under the source's name for it."""
-    values, problems = nest(source.ours), []
-    options = {"model": {"name": "any", "megatron": values.get("model", {}).get("megatron", {})}}
-    options["generation"] = {"vllm": values["generation"].get("vllm", {})}
+    values = nest(source.ours)
+    problems = []
     try:
-        problems += check_passed_through(Recipe.model_validate(options))
+        # These are checked on their own, so that a fault elsewhere in the recipe does not hide theirs.
+        problems += check_passed_through(_passed_through_options(values))
         recipe = Recipe.model_validate(values)
     except ValidationError as error:
         problems += explain(error, values)
     for problem in problems:
-        if origin := source.origins.get(problem.split()[0]):
-            source.refuse(origin, problem.removesuffix("."))
-    if reasons := list(source.refusals.values()) or problems:
+        our_key = problem.split()[0]
+        if our_key in source.origins:
+            source.refuse(source.origins[our_key], problem.removesuffix("."))
+    reasons = list(source.refusals.values()) or problems
+    if reasons:
         advice = "these settings don't convert. To change one, add key=value after the file."
         raise InputError("\n  ".join([advice, *map(printable, reasons)]))
     return recipe
 
 
+def _passed_through_options(values: Values) -> Recipe:
+    """A recipe with only the options for Megatron and vLLM."""
+    megatron = values.get("model", {}).get("megatron", {})
+    vllm = values["generation"].get("vllm", {})
+    return Recipe.model_validate({"model": {"name": "any", "megatron": megatron}, "generation": {"vllm": vllm}})
+
+
 def _changed_keys(recipe: Recipe) -> Values:
+    """Those that differ from our defaults."""
     values: Any = OmegaConf.to_container(OmegaConf.create(dump_recipe(recipe)))
-    defaults, changed = Recipe(model=Model.model_construct(name="")).model_dump(), Values()
+    defaults = Recipe(model=Model.model_construct(name="")).model_dump()
+    changed: Values = {}
     for name, default in defaults.items():
-        if not isinstance(default, dict):
-            changed |= {name: values[name]} if values[name] != default else {}
-        elif keys := {key: value for key, value in values[name].items() if value != default[key]}:
-            changed[name] = keys
+        if isinstance(default, dict):
+            section = {key: value for key, value in values[name].items() if value != default[key]}
+            if section:
+                changed[name] = section
+        elif values[name] != default:
+            changed[name] = values[name]
     if isinstance(changed.get("reward"), list):
-        changed["reward"] = [
-            {key: value for key, value in each.items() if value not in (None, {})} for each in changed["reward"]
-        ]
+        changed["reward"] = [_without_empty_keys(reward) for reward in changed["reward"]]
     return changed
 
 
-def _comments(source: Source, idle: list[str]) -> str:
-    parted = sorted(key.rpartition(".")[::2] for key in idle)
-    sections = [
-        f"{section}{section and ': '}{', '.join(name for _, name in names)}"
-        for section, names in itertools.groupby(parted, key=lambda pair: pair[0])
-    ]
-    text = ""
-    for title, items in (
-        (f"Converted from {source.table.name}.", source.notes),
-        ("No effect here, or the same as here:", sections),
-    ):
-        text += f"\n# {title}\n" if items or not text else ""
-        for item in items:
-            lines = textwrap.wrap(
-                printable(item), 120, initial_indent="# - ", subsequent_indent="#   ", break_on_hyphens=False
-            )
-            text += "\n".join(lines) + "\n"
+def _without_empty_keys(values: Values) -> Values:
+    return {key: value for key, value in values.items() if value not in (None, {})}
+
+
+def _comments(source: Source, without_effect: list[str]) -> str:
+    text = _comment_list(f"Converted from {source.table.name}.", source.notes)
+    if without_effect:
+        text += _comment_list("No effect here, or the same as here:", _grouped_by_section(without_effect))
+    return text
+
+
+def _grouped_by_section(keys: list[str]) -> list[str]:
+    """`a.b.x` and `a.b.y` give `a.b: x, y`."""
+    names_by_section: dict[str, list[str]] = {}
+    for key in keys:
+        section, _, name = key.rpartition(".")
+        names_by_section.setdefault(section, []).append(name)
+    lines = []
+    for section in sorted(names_by_section):
+        names = ", ".join(sorted(names_by_section[section]))
+        lines.append(f"{section}: {names}" if section else names)
+    return lines
+
+
+def _comment_list(title: str, items: list[str]) -> str:
+    wrapper = textwrap.TextWrapper(120, initial_indent="# - ", subsequent_indent="#   ", break_on_hyphens=False)
+    text = f"\n# {title}\n"
+    for item in items:
+        text += wrapper.fill(printable(item)) + "\n"
     return text

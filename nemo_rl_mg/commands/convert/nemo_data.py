@@ -33,18 +33,24 @@ STAND_IN = "{prompt}\n\nReason step by step, and put your final answer in \\boxe
 
 def translate(source: Source, file: Path) -> int | None:
     """Gives the number of rows to train on, where that is known."""
-    train, validation = _entries(source, "data.train"), _entries(source, "data.validation")
+    train = _entries(source, "data.train")
+    validation = _entries(source, "data.validation")
     if not train:
         source.refuse("data.train", "it is required")
         return None
-    shared: dict[str, str | None] = {}
+    shared: dict[str, str | None] = {}  # the first data set's settings, which the others must have too
     for role, entries in (("train", train), ("validation", validation)):
         names = [_data_set(source, entry, shared) for entry in entries]
-        source.set(f"data.{role}", names[0] if len(names) == 1 else names or None, f"data.{role}")
+        key = f"data.{role}"
+        if len(names) == 1:
+            source.set(key, names[0], origin=key)
+        else:
+            source.set(key, names or None, origin=key)
     source.set_all("data", prompt_column=shared["input_key"], answer_column=shared["output_key"])
     source.set("data.prompt_template", _template(source, _key(source, train[0], "prompt_file"), file))
     source.set("data.system_prompt", _prompt_file(source, _key(source, train[0], "system_prompt_file"), file))
-    for name in under(source.given, options := "policy.tokenizer.chat_template_kwargs"):
+    options = "policy.tokenizer.chat_template_kwargs"
+    for name in under(source.given, options):
         source.carry(f"{options}.{name}", f"data.chat_template_options.{name}")
     source.notes.append(
         "The reward is our `math`, 1 or 0. It finds and compares the final answer in its own way, so a few grades "
@@ -56,12 +62,17 @@ def translate(source: Source, file: Path) -> int | None:
     if validation:
         _validation(source)
     rows = ROWS.get(str(source.ours["data.train"]))
-    return rows and round(rows * (1 - held_out) if held_out < 1 else rows - held_out)
+    if rows is None:
+        return None
+    if held_out < 1:  # a share of the rows, and otherwise their number
+        return round(rows * (1 - held_out))
+    return round(rows - held_out)
 
 
 def _entries(source: Source, key: str) -> list[str]:
     """A list of data sets becomes numbered sections."""
-    if not isinstance(listed := source.given.get(key), list):
+    listed = source.given.get(key)
+    if not isinstance(listed, list):
         return [key] if under(source.given, key) else []
     del source.given[key]
     source.given |= flatten(dict(enumerate(listed)), key)
@@ -69,6 +80,7 @@ def _entries(source: Source, key: str) -> list[str]:
 
 
 def _key(source: Source, entry: str, name: str) -> str:
+    """The data set's own setting, or else the default for all."""
     return f"{entry}.{name}" if f"{entry}.{name}" in source.given else f"data.default.{name}"
 
 
@@ -80,15 +92,20 @@ def _data_set(source: Source, entry: str, shared: dict[str, str | None]) -> str:
         ("prompt_file", None),
         ("system_prompt_file", None),
     ):
-        value = source.text(key := _key(source, entry, name), default) or None
+        value = source.text(_key(source, entry, name), default) or None
         if shared.setdefault(name, value) != value:
             source.refuse(f"{entry}.{name}", "all data sets are read in one way here", shared[name])
-    if not (name := known.name or source.text(key := _key(source, entry, "data_path"))):
-        source.refuse(key, "it is required")
+    path_key = _key(source, entry, "data_path")
+    name = known.name or source.text(path_key)
+    if not name:
+        source.refuse(path_key, "it is required")
     split = source.text(_key(source, entry, "split")) or known.split
     subset = source.text(_key(source, entry, "subset"))
-    is_file = name.endswith((".json", ".jsonl", ".parquet", ".csv"))
-    return name if is_file else f"{name}{subset and ':' + subset}@{split or 'train'}"
+    if name.endswith((".json", ".jsonl", ".parquet", ".csv")):
+        return name
+    if subset:
+        name = f"{name}:{subset}"
+    return f"{name}@{split or 'train'}"
 
 
 def _template(source: Source, key: str, file: Path) -> str | None:
@@ -98,21 +115,26 @@ def _template(source: Source, key: str, file: Path) -> str | None:
             "the recipe inside its NeMo-RL checkout to get the exact ones."
         )
         return STAND_IN
-    if (text := _prompt_file(source, key, file)) is None:
+    text = _prompt_file(source, key, file)
+    if text is None:
         return None
-    parts = [part.replace("\0", "{").replace("\1", "}") for part in _unescaped(text).replace("{0}", "{}").split("{}")]
+    parts = _split_at_placeholders(text)
     if len(parts) < 2:
         source.refuse(key, "the file must have {} in it, where the problem goes")
     return "{prompt}".join(parts)
 
 
-def _unescaped(text: str) -> str:
-    """Sets aside the doubled braces of a format string. No text that was read has these two characters."""
-    return text.replace("{{", "\0").replace("}}", "\1")
+def _split_at_placeholders(template: str) -> list[str]:
+    """Of a format string: `a {{b}} {} c` gives `a {b} ` and ` c`."""
+    # Doubled braces are set aside as two characters that no text that was read has.
+    template = template.replace("{{", "\0").replace("}}", "\1")
+    parts = template.replace("{0}", "{}").split("{}")
+    return [part.replace("\0", "{").replace("\1", "}") for part in parts]
 
 
 def _prompt_file(source: Source, key: str, file: Path) -> str | None:
-    if not (name := source.text(key)):
+    name = source.text(key)
+    if not name:
         return None
     try:
         return read_text(_find(name, file) or Path(name))
@@ -123,8 +145,10 @@ def _prompt_file(source: Source, key: str, file: Path) -> str | None:
 
 def _find(name: str, file: Path) -> Path | None:
     """NeMo-RL runs at the top of its checkout, which is some folder above the recipe."""
-    paths = (folder / name for folder in (Path(), *file.absolute().parents))
-    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113 (pathlib raises on a long name)
+    for folder in (Path(), *file.absolute().parents):
+        if os.path.isfile(folder / name):  # noqa: PTH113 (pathlib raises on a long name)
+            return folder / name
+    return None
 
 
 def _validation(source: Source) -> None:

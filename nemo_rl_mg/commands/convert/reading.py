@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from nemo_rl_mg.commands.convert.shell import commands_of
-from nemo_rl_mg.commands.convert.unknowns import explain_mark, mark_in, unset, without_unset
+from nemo_rl_mg.commands.convert.unknowns import UNKNOWN, UNSET, explain_mark, mark_in, unset, without_unset
 from nemo_rl_mg.commands.convert.values import OVERRIDE, Values, flatten, merge, parse_yaml, with_overrides
 from nemo_rl_mg.errors import InputError
 
@@ -15,27 +15,35 @@ MOST_FILES = 64
 TRAINER = re.compile(r"(?:^|[./])(main_\w+|\w+_main)(?:\.py)?$")
 KNOWN_TRAINER = re.compile(r"(verl.trainer.main_ppo(_sync)?|dapo.(src.)?main_dapo)(\.py)?$")
 SETTING = re.compile(r"""["']?(~\w+\.|\+{0,2}(\w+(\.\w+)+|model_engine)=|--config-)""")
+YAML_START = re.compile(r"""---|%YAML|\{\s*["']|["']?[\w.]+["']? *:(\s|$)""")
+HYDRA_FLAG = re.compile(r"(?P<name>--config-\w+|-c[npd])(?:=(?P<value>.*))?")
+SPACE_AND_WORD = re.compile(r"""(\s*)((?:"[^"]*"|'[^']*'|\S)+)""")
 
 
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(f"it can't be read as text: {getattr(error, 'strerror', error)}.") from error
-    if len(data) > MOST_BYTES or re.search("[\0\1]", text):
+    if len(data) > MOST_BYTES or UNKNOWN in text or UNSET in text:
         raise InputError(f"it must be text of at most {MOST_BYTES >> 10} KiB.")
     return re.sub(r"\r\n?", "\n", text)
 
 
 def is_yaml(text: str) -> bool:
-    return bool(re.match(r"""---|%YAML|\{\s*["']|["']?[\w.]+["']? *:(\s|$)""", next(iter(_lines(text)), "")))
+    lines = _lines(text)
+    return bool(lines and YAML_START.match(lines[0]))
 
 
 def nemo_settings(path: Path, inheritors: tuple[Path, ...] = (), read: list[Path] | None = None) -> Values:
-    read = [] if read is None else read
-    read.append(real := Path(os.path.realpath(path)))
+    """With what it inherits. `inheritors` are the files that led to this one, and `read` all files read so far."""
+    if read is None:
+        read = []
+    real = Path(os.path.realpath(path))
+    read.append(real)
     if real in inheritors:
         raise InputError("the recipes inherit in a circle.")
     if len(read) > MOST_FILES:
@@ -43,8 +51,11 @@ def nemo_settings(path: Path, inheritors: tuple[Path, ...] = (), read: list[Path
     own = parse_yaml(read_text(path)) or {}
     if not isinstance(own, dict):
         raise InputError("it must hold keys and values.")
-    defaults, values = own.pop("defaults", None) or [], Values()
-    for name in defaults if isinstance(defaults, list) else [defaults]:
+    defaults = own.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        defaults = [defaults]
+    values: Values = {}
+    for name in defaults:
         if not isinstance(name, str) or "\0" in name:
             raise InputError("defaults must be paths, as in NeMo-RL. Of verl, give the script or its overrides.")
         try:
@@ -54,35 +65,49 @@ def nemo_settings(path: Path, inheritors: tuple[Path, ...] = (), read: list[Path
             raise InputError(f"defaults: {name}: {error}") from error
     for name, section in own.items():
         if isinstance(section, dict) and section.pop("_override_", False):
-            values = merge(values, {str(name): None})
+            values = merge(values, {str(name): None})  # drops what the section inherited
     return merge(values, flatten(own))
 
 
 def verl_settings(text: str) -> Values:
-    lines = _lines(text)
-    is_list = lines and SETTING.match(lines[0]) and not text.startswith("#!")
-    words = [word for line in lines for word in _listed(line)] if is_list else _launch(commands_of(text))
-    flags, overrides, rest = Values(), [], iter(words)
-    for word in rest:
-        if flag := re.fullmatch(r"(--config-\w+|-c[npd])(?:=(.*))?", word):
-            value = flag[2] or next(rest, "")
-            if flag[1] in ("--config-name", "-cn"):
+    flags: Values = {}
+    overrides = []
+    arguments = iter(_trainer_arguments(text))
+    for argument in arguments:
+        if flag := HYDRA_FLAG.fullmatch(argument):
+            value = flag["value"] or next(arguments, "")
+            if flag["name"] in ("--config-name", "-cn"):
                 flags["--config-name"] = value.strip("'\"").removesuffix(".yaml")
-        elif (mark := mark_in(without_unset(word)) or mark_in(word)) and not OVERRIDE.fullmatch(word):
+            continue
+        # A mark in a value is an error only if that setting matters, but one in a key always is.
+        mark = mark_in(without_unset(argument)) or mark_in(argument)
+        if mark and not OVERRIDE.fullmatch(argument):
             raise InputError(f"an argument of the trainer can't be read: {explain_mark(mark)}.")
-        else:
-            overrides.append(word)
+        overrides.append(argument)
     return flags | with_overrides({}, overrides)
 
 
+def _trainer_arguments(text: str) -> list[str]:
+    """From a script, or a list of overrides."""
+    lines = _lines(text)
+    is_list = lines and SETTING.match(lines[0]) and not text.startswith("#!")
+    if not is_list:
+        return _launch_arguments(commands_of(text))
+    arguments = []
+    for line in lines:
+        arguments += _listed_overrides(line)
+    return arguments
+
+
 def _lines(text: str) -> list[str]:
+    """Stripped, and without blank lines and comments."""
     return [line for line in map(str.strip, text.split("\n")) if line and not line.startswith("#")]
 
 
-def _listed(line: str) -> list[str]:
+def _listed_overrides(line: str) -> list[str]:
     """A line's overrides. A value may have spaces in it, and may still have the quotes that a shell needed."""
     overrides: list[str] = []
-    for space, word in re.findall(r"""(\s*)((?:"[^"]*"|'[^']*'|\S)+)""", line.removesuffix("\\")):
+    for space, word in SPACE_AND_WORD.findall(line.removesuffix("\\")):
         if word.startswith(("#", "|", ">", "2>")) or word.strip('"') in ("$@", "${@}"):
             break
         if SETTING.match(word) or not overrides or overrides[-1] == "--config-name":
@@ -93,26 +118,31 @@ def _listed(line: str) -> list[str]:
 
 
 def _unquoted(override: str) -> str:
+    """As a shell would have passed it on."""
+    # 'a.b=1' becomes a.b=1.
     override = re.sub(r"""^(["'])(.*)\1$""", r"\2", override)
+    # a.b="[1, 2]" becomes a.b=[1, 2], and so for a mapping or a number.
     override = re.sub(r"""^([^=]*=)(["'])([\[{].*[\]}]|[-\d.e]+)\2$""", r"\1\3", override)
-    if override.endswith("'"):
+    if override.endswith("'"):  # nothing expands within single quotes
         return override
-    return re.sub(r"\$([A-Za-z_]\w*)", lambda found: unset(found[1]), re.sub(r"\$HOME\b|\$\{HOME\}", "~", override))
+    override = re.sub(r"\$HOME\b|\$\{HOME\}", "~", override)
+    return re.sub(r"\$([A-Za-z_]\w*)", lambda variable: unset(variable[1]), override)
 
 
-def _launch(commands: list[list[str]]) -> list[str]:
+def _launch_arguments(commands: list[list[str]]) -> list[str]:
     """The trainer's arguments, whatever wraps it."""
     launches = []
     for words in commands:
         if SETTING.match(words[0]):
             key = words[0].partition("=")[0]
             raise InputError(f"{key} is not part of the launch. The line before it must end in a backslash.")
-        for at, word in enumerate(words[1:], 1):
-            if TRAINER.search(word) and any("python" in each.lower() or each == "-m" for each in words[:at]):
-                if not KNOWN_TRAINER.search(word):
-                    raise InputError(f"it starts {word}. Only verl.trainer.main_ppo and DAPO's main_dapo convert.")
-                launches.append([word for word in words[at + 1 :] if without_unset(word).strip()])
-                break
+        index = _index_of_trainer(words)
+        if index is None:
+            continue
+        trainer, *arguments = words[index:]
+        if not KNOWN_TRAINER.search(trainer):
+            raise InputError(f"it starts {trainer}. Only verl.trainer.main_ppo and DAPO's main_dapo convert.")
+        launches.append([argument for argument in arguments if without_unset(argument).strip()])
     if not launches:
         raise InputError(
             "it is neither a NeMo-RL recipe, a list of verl overrides, nor a script that reaches "
@@ -121,3 +151,14 @@ def _launch(commands: list[list[str]]) -> list[str]:
     if any(launch != launches[0] for launch in launches):
         raise InputError(f"it may start {len(launches)} runs, and a recipe is one. Leave one in it.")
     return launches[0]
+
+
+def _index_of_trainer(words: list[str]) -> int | None:
+    """Of the first word that names a trainer's module or file, and comes after Python."""
+    is_after_python = False
+    for index, word in enumerate(words):
+        if is_after_python and TRAINER.search(word):
+            return index
+        if "python" in word.lower() or word == "-m":
+            is_after_python = True
+    return None

@@ -14,9 +14,14 @@ import itertools
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_rl_mg.commands.convert.values import Values, flatten, parse_yaml
+
+
+class Restriction(NamedTuple):
+    allowed: list[Any]  # the values that convert
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Table:
     name: str
     defaults: Values
     carried: dict[str, str]
-    only: dict[str, tuple[list[Any], str]]
+    only: dict[str, Restriction]
     switches: dict[str, str]
     no_effect: list[str]
 
@@ -36,25 +41,31 @@ class Table:
 @cache
 def load_table(file: str) -> Table:
     table = parse_yaml(Path(__file__).with_name(file).read_text())
-    carried = flatten(table["carried"])
-    return Table(
-        name=table["name"],
-        defaults={key: default for key, (default, _) in carried.items()} | flatten(table["read"]),
-        carried={key: ours for key, (_, ours) in carried.items()},
-        only={
-            key: (values, reason)
-            for reason, patterns in table["only"].items()
-            for pattern, values in flatten(patterns).items()
-            for key in _spelt_out(pattern)
-        },
-        switches={key: switch for pattern, switch in table["switches"].items() for key in _spelt_out(pattern)},
-        no_effect=[
-            key
-            for section, names in flatten(table["no_effect"]).items()
-            for name in names.split()
-            for key in _spelt_out(f"{section}.{name}".lstrip("."))
-        ],
-    )
+
+    defaults = {}
+    carried = {}
+    for key, (default, our_key) in flatten(table["carried"]).items():
+        defaults[key] = default
+        carried[key] = our_key
+    defaults.update(flatten(table["read"]))
+
+    only = {}
+    for reason, patterns in table["only"].items():
+        for pattern, allowed in flatten(patterns).items():
+            for key in _alternatives(pattern):
+                only[key] = Restriction(allowed, reason)
+
+    switches = {}
+    for pattern, switch in table["switches"].items():
+        for key in _alternatives(pattern):
+            switches[key] = switch
+
+    no_effect = []
+    for section, names in flatten(table["no_effect"]).items():
+        for name in names.split():
+            no_effect += _alternatives(f"{section}.{name}".lstrip("."))
+
+    return Table(table["name"], defaults, carried, only, switches, no_effect)
 
 
 def covers(pattern: str, key: str) -> bool:
@@ -63,5 +74,7 @@ def covers(pattern: str, key: str) -> bool:
     return fnmatch.fnmatchcase(key, pattern) or fnmatch.fnmatchcase(key, f"{pattern}.*")
 
 
-def _spelt_out(pattern: str) -> list[str]:
-    return [".".join(names) for names in itertools.product(*(part.split("|") for part in pattern.split(".")))]
+def _alternatives(pattern: str) -> list[str]:
+    """`a|b.c` gives `a.c` and `b.c`."""
+    choices = [part.split("|") for part in pattern.split(".")]
+    return [".".join(names) for names in itertools.product(*choices)]

@@ -1,13 +1,20 @@
-"""Marks in text, where only running something would give the value. They travel with it to the setting that has it."""
+"""Marks in text, where only running something would give the value. They travel with it to the setting that has it.
+
+A mark is a description between two control characters, which no file that is read may hold.
+"""
 
 import re
-from typing import Any
 
-UNKNOWN, UNSET = "\0", "\1"
+UNKNOWN = "\0"
+UNSET = "\1"
+UNKNOWN_MARK = f"{UNKNOWN}[^{UNKNOWN}]*{UNKNOWN}"
+UNSET_MARK = f"{UNSET}[^{UNSET}]*{UNSET}"
 
 
 def unknown(what: str) -> str:
-    return UNKNOWN + re.sub("[\0\1]", "", " ".join(what.split()))[:80] + UNKNOWN
+    one_line = " ".join(what.split())
+    description = one_line.replace(UNKNOWN, "").replace(UNSET, "")
+    return UNKNOWN + description[:80] + UNKNOWN
 
 
 def unset(name: str) -> str:
@@ -16,16 +23,23 @@ def unset(name: str) -> str:
 
 
 def without_unset(text: str) -> str:
-    return re.sub("\1[^\1]*\1", "", text)
+    return re.sub(UNSET_MARK, "", text)
 
 
-def mark_in(value: Any) -> str:
-    """The first mark in text, a list or a mapping, or nothing."""
-    if isinstance(value, list | dict):
-        return next(filter(None, map(mark_in, value.values() if isinstance(value, dict) else value)), "")
-    found = re.search("\0[^\0]*\0|\1[^\1]*\1", value) if isinstance(value, str) else None
-    return found[0] if found else ""
+def mark_in(value: object) -> str:
+    """The first mark in text, a list or a mapping. Empty if there is none."""
+    if isinstance(value, str):
+        found = re.search(f"{UNKNOWN_MARK}|{UNSET_MARK}", value)
+        return found[0] if found else ""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            if mark := mark_in(item):
+                return mark
+    return ""
 
 
 def explain_mark(mark: str) -> str:
-    return f"it depends on {mark[1:-1]}, which {'is not set in the file' if mark[0] == UNSET else 'is not evaluated'}"
+    reason = "is not set in the file" if mark.startswith(UNSET) else "is not evaluated"
+    return f"it depends on {mark[1:-1]}, which {reason}"

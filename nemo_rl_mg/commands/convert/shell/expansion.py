@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from nemo_rl_mg.commands.convert.shell.conditions import calculate
 from nemo_rl_mg.commands.convert.shell.nodes import Arithmetic, CommandSubstitution, Parameter, Part, Piece, Text, Word
-from nemo_rl_mg.commands.convert.unknowns import UNKNOWN, mark_in, unknown, unset, without_unset
+from nemo_rl_mg.commands.convert.unknowns import UNKNOWN, UNKNOWN_MARK, mark_in, unknown, unset, without_unset
 from nemo_rl_mg.errors import InputError
 
 MOST_WORK = 500_000  # commands, words and characters; a long real script takes a tenth
@@ -176,7 +176,7 @@ def _has_quoted_operand(part: Part) -> bool:
 
 def _split_at_spaces(text: str) -> list[str]:
     """Not at those within a mark. Space at either end gives an empty value there, which ends a field."""
-    mark_or_space = rf"({UNKNOWN}[^{UNKNOWN}]*{UNKNOWN})|\s+"
+    mark_or_space = rf"({UNKNOWN_MARK})|\s+"
     one_a_line = re.sub(mark_or_space, lambda found: found[1] or "\n", text)
     return one_a_line.split("\n")
 
