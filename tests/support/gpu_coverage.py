@@ -31,7 +31,7 @@ def report(recorded):
     total, missed = 0, []
     for file in sorted(PACKAGE.rglob("*.py")):
         name, source = str(file.relative_to(PACKAGE)), file.read_text()
-        if name.startswith(("compat/simulated_gpu/", "convert/")):
+        if name.startswith(("compat/simulated_gpu/", "commands/convert/")):
             continue
         for statement, context in statements(ast.parse(source), name):
             if GPU_WORDS.search(context):
