@@ -6,6 +6,7 @@ does not have. So the factors get PEFT's names here, and safetensors writes them
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -50,7 +51,7 @@ def _split_off_experts(factors: Factors) -> tuple[Factors, dict[str, Experts]]:
     return modules, expert_layers
 
 
-def _stacked(experts: Experts, projections: list[str]) -> tuple[Tensor, Tensor]:
+def _stacked(experts: Experts, projections: Sequence[str]) -> tuple[Tensor, Tensor]:
     """A [experts × rank, inputs] and B [outputs, rank × experts], of projections that share their A.
 
     With 2 experts and rank 2, A's rows are e0r0 e0r1 e1r0 e1r1, and B's columns are e0r0 e1r0 e0r1 e1r1.

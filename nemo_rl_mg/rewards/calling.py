@@ -122,7 +122,7 @@ def _trl_arguments(samples: list[RewardInput]) -> _Arguments:
 
 def _outcome(result: object) -> Outcome:
     """From what a function gave for one sample: a score, or a mapping with one."""
-    values = dict(result) if isinstance(result, Mapping) else {"score": result}
+    values: dict[Any, Any] = dict(result) if isinstance(result, Mapping) else {"score": result}
     if "score" not in values:
         return Outcome(failure=f"It gave a mapping without a score: {result!r:.200}")
     score = values.pop("score")

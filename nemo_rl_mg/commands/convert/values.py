@@ -108,7 +108,7 @@ def under(values: Values, section: str) -> Values:
 
 def merge(base: Values, changes: Values) -> Values:
     """Mappings merge, and anything else replaces: a change to `a.b` takes away both a value at `a` and `a.b.c`."""
-    sections = set()
+    sections: set[str] = set()
     for key in changes:
         sections.update(key[: dot.start()] for dot in re.finditer(r"\.", key))
     replaced = tuple(f"{key}." for key, value in changes.items() if value != {})
