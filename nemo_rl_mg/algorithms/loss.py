@@ -11,7 +11,7 @@ from nemo_rl_mg.algorithms import mismatch
 from nemo_rl_mg.algorithms.divergence import bounded_exp, estimate_kl, top_k_kl
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config.algorithm import IMITATIONS, SURROGATES, Algorithm
-from nemo_rl_mg.scores import Scores
+from nemo_rl_mg.scores import CriticValues, Scores
 
 
 def policy_loss(algorithm: Algorithm, scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -78,7 +78,7 @@ def imitation(algorithm: Algorithm, scores: Scores, batch: Batch) -> Tensor:
     return top_k_kl(teacher, student)
 
 
-def value_loss(algorithm: Algorithm, scores: Scores, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+def value_loss(algorithm: Algorithm, scores: CriticValues, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
     """[R]: PPO's clipped value loss, and metrics of the same shape."""
     clip = torch.inf if algorithm.value_clip is None else algorithm.value_clip
     old_values = batch["values"]

@@ -89,7 +89,7 @@ class Algorithm(Section):
     outlier_error: Annotated[float, Field(gt=1)] | None = 2.0
     """A sequence is masked if its own `token_mult_prob_error` is above this, on the tokens that are not stale."""
     max_outlier_share: Share = 0.5
-    """The run stops if more of a step's sequences are masked for that."""
+    """The run stops if more of the sequences that a step trains on are masked for that."""
 
     kl_coef: NonNegative = 0.0
     """The weight of the KL divergence from the initial model. At 0, no reference model is kept."""

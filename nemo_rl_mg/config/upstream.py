@@ -26,7 +26,7 @@ MEGATRON_DECIDED_BY = {
     "moe_router_dtype": "model.router_dtype",
     "moe_enable_routing_replay": "generation.replay_routes",
     "moe_aux_loss_coeff": "model.router_aux_loss_coef",
-    "calculate_per_token_loss": "algorithm.name",
+    "calculate_per_token_loss": "algorithm.aggregation",
 }
 VLLM_DECIDED_BY = {
     "model": "model.name",

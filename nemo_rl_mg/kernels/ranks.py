@@ -1,4 +1,4 @@
-"""The ranks that share a vocabulary, and all that they say to each other."""
+"""Collectives among the ranks that share a tensor, such as the vocabulary's rows or a layer's experts."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Ranks:
-    """A tensor-parallel group, or this process alone. `sum` and `max` may overwrite their argument."""
+    """A process group, or this process alone. `sum` and `max` may overwrite their argument."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group

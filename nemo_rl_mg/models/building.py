@@ -30,7 +30,7 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, family: Family) -> 
 
     hybrid_pattern = getattr(config, "hybrid_layer_pattern", None)
     hf_config = bridge.hf_pretrained.config.get_text_config()
-    # Each overrides those above it.
+    # Each overrides those above it. config/upstream.py has refused those of the recipe's that one of our keys decides.
     options = (
         megatron_options(recipe, shape_of(recipe).layers, hybrid_pattern)
         | fusions(recipe, config, family.is_tested)

@@ -10,7 +10,7 @@ from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.models.layout import layers_per_stage
 
 # The trainer must compute what the generator does, and the loss must be the only source of gradient.
-ALWAYS = {
+DEFAULTS = {
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
     "mtp_num_layers": None,
@@ -33,7 +33,7 @@ RECOMPUTE_EACH_LAYER = {"recompute_granularity": "full", "recompute_method": "un
 
 def megatron_options(recipe: ResolvedRecipe, layers: int, hybrid_pattern: str | None) -> dict[str, Any]:
     dtype = getattr(torch, recipe.model.dtype)
-    options = ALWAYS | {
+    options = DEFAULTS | {
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "autocast_dtype": dtype,

@@ -25,9 +25,11 @@ StateDict = dict[str, Any]  # Megatron's nested mapping, of sharded tensors or o
 
 
 class Optimizer:
-    """Each data-parallel rank has all the weights, and a share of the optimizer's state."""
+    """Ranks that have the same weights each have a share of their optimizer state."""
 
-    read: Read | None = None  # how an export gets a parameter's values, where the parameter does not hold them
+    # How an export gets a parameter's values, where the parameter does not hold them. With None, the model reads its
+    # own, and merges any adapter in.
+    read: Read | None = None
 
     def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
         self.model = model
@@ -190,7 +192,10 @@ class Optimizer:
 
 
 def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **options: object) -> None:
-    """Megatron's, without the count of tokens, so that it does not divide by it: the loss has its own weights."""
+    """Megatron's, without the count of tokens, so that it does not divide by it: the loss has its own weights.
+
+    With `calculate_per_token_loss`, which models/options.py sets, that would be Megatron's only division.
+    """
     finalize_model_grads(chunks, None, **options)
 
 

@@ -30,6 +30,7 @@ class Routers:
         self._sums = torch.zeros(2, model.shape.layers, self.experts, dtype=torch.float64, device=device)
         self._loss_weights: Tensor | None = None  # [layers, experts]: the loss is their product with the summed scores
         self._current: Microbatch | None = None  # only during a forward pass
+        self._routing: Microbatch | None = None  # that a router is at, in a forward pass or its recomputation
         self._awaiting_recompute: dict[TopKRouter, deque[Microbatch]] = defaultdict(deque)
         for router in self.modules:
             router.register_forward_pre_hook(self._before_routing)
@@ -53,7 +54,14 @@ class Routers:
             weights = aux_loss_coef * self.experts * route_shares / tokens
             self._loss_weights = weights.nan_to_num().float()  # a dense layer's are 0 / 0
         self._sums.zero_()
+
+    def release_microbatches(self) -> None:
+        """At a pass's end. Their routes are large, and would stay on the device while a colocated engine needs it."""
         self._awaiting_recompute.clear()
+        self._routing = None
+        for router in self.modules:
+            if router.router_replay is not None:
+                router.router_replay.target_topk_idx = None
 
     def metrics(self) -> dict[str, float]:
         if not self.experts:
@@ -100,6 +108,7 @@ class Routers:
         self, router: TopKRouter, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Both outputs are [tokens, experts]."""
+        assert self._routing is not None
         probabilities, is_routed = output
         layer = router.layer_number - 1
         # Padding counts for nothing, and a shared prompt's token once for each of its sequences.

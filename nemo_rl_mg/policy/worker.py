@@ -225,7 +225,10 @@ class PolicyWorker:
         )
         options.update(scoring)
         self.routers.reset(aux_loss_coef)
-        return run_schedule(self.optimizer.chunks, self.routers, microbatches, loss_function, options)
+        try:
+            return run_schedule(self.optimizer.chunks, self.routers, microbatches, loss_function, options)
+        finally:
+            self.routers.release_microbatches()
 
 
 def _no_loss(output: Output, batch: Batch) -> tuple[Tensor, Output]:

@@ -42,7 +42,8 @@ def run_step(run: Run, step: int) -> None:
         weight_sync = run.source.weight_sync
         with timer.phase("weight_sync"):
             weight_sync.send_weights(version)
-        # Each group gets its rewards as soon as it ends. With a staleness, later steps' groups are left running.
+        # `take` runs on the rollouts thread, where each group gets its rewards as soon as it ends. After it, colocated
+        # engines go to sleep. With a staleness, dedicated ones go on with later steps' groups.
         with timer.phase("generation"):
             drawn = weight_sync.generate(run.source.scheduler.take(step), interrupt=run.stopping.check)
         drawn.metrics["generator_restarts"] = weight_sync.engines.restarts
@@ -98,6 +99,6 @@ def check_agreement(run: Run, step: int, metrics: Metrics) -> None:
     share = metrics.get("outlier_share", 0)
     if share > run.recipe.algorithm.max_outlier_share:
         raise RunError(
-            f"At step {step}, the trainer and the generator disagree on {share:.0%} of the sequences, "
-            "which is above algorithm.max_outlier_share."
+            f"At step {step}, the trainer and the generator disagree on {share:.0%} of the sequences that were "
+            "trained on, which is above algorithm.max_outlier_share."
         )

@@ -55,7 +55,8 @@ def _held_out_groups(run: Run, step: int) -> list[list[Sample]]:
     if isinstance(run.source, Demonstrations):
         return [[demonstration(prompt)] for prompt in prompts]
     weight_sync = run.source.weight_sync
-    with run.timer.phase("weight_sync"):
+    # Dedicated engines keep these weights, so this is the next step's sync. Colocated ones will need another.
+    with run.timer.phase("validation" if run.recipe.generation.is_colocated else "weight_sync"):
         weight_sync.send_weights(version=step)
     interrupt = run.stopping.check if step == 0 else None  # a later one lies between an update and its save
     return weight_sync.generate(run.source.episodes.roll_out_validation(prompts, step), interrupt)

@@ -36,7 +36,7 @@ def engines_beside(policy: Policy, stop_ids: set[int]) -> Iterator["WeightSyncMa
 class WeightSyncManager:
     """Call `send_weights`, and then `generate`. It takes engines as `wait_until_ready` leaves them.
 
-    Colocated, a device never holds more than this:
+    Colocated, and with `generation.offload`, a device never holds more than this:
 
         training       the policy's weights and optimizer
         send_weights   the policy's weights, and the engine's

@@ -76,7 +76,7 @@ class Sender:
         # A trainer on a CPU has a function mode on, which would cost more than the copy of a small tensor does.
         with torch._C.DisableTorchFunction():
             self._filling.wait()
-            self._filling.reserve(max(tensor.nbytes, self._bucket_bytes))
+            self._filling.reserve(max(tensor.nbytes, self._bucket_bytes))  # it grows only at a bucket's first tensor
             metadata.view(self._filling.data).copy_(tensor)
 
     def _send(self, tensors: list[TensorMetadata], size: int) -> BucketMetadata:

@@ -1,5 +1,6 @@
 """What the policy does for a generator and for an algorithm."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from nemo_rl_mg.algorithms.updates import minibatches
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.config.algorithm import PRESETS
+from nemo_rl_mg.policy.microbatch import Microbatch
 from tests.support import oracle
 from tests.support.engines import generate, sync, worker_for
 from tests.support.workers import on_ranks, recipe_for
@@ -198,6 +200,15 @@ def test_offloading_frees_the_memory_and_changes_no_update(small_model, dtype):
     torch.testing.assert_close(
         *(on_ranks(recipe, partial(three_steps, offloads)) for offloads in (True, False)), rtol=0, atol=0
     )
+
+
+def test_no_micro_batch_outlives_its_update(small_model):
+    def microbatches_left(rank):
+        rank.update(oracle.random_batch())
+        gc.collect()
+        return sum(type(thing) is Microbatch for thing in gc.get_objects())
+
+    assert on_ranks(recipe_for(small_model("qwen3_moe")), microbatches_left) == 0
 
 
 def test_a_gradient_that_is_not_finite_skips_the_update_and_is_counted(small_model):
