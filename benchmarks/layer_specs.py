@@ -19,7 +19,8 @@ from nemo_rl_mg.compat.gpu_packages import is_installed
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.models.random_weights import write_random_model
-from nemo_rl_mg.policy import launch, microbatch
+from nemo_rl_mg.policy import microbatch
+from nemo_rl_mg.policy.process import prepare_process
 from nemo_rl_mg.resolve.recipe import resolve
 
 # A small vocabulary, since both specs share the log-prob kernel.
@@ -91,7 +92,7 @@ def measure(folders, layer_spec, options, store):
         recipe = resolve(
             load_recipe({"model": model, "cluster": {"device": "cuda"}}, ["generation.replay_routes=false"])
         )
-        launch.prepare_process(recipe)
+        prepare_process(recipe)
         from nemo_rl_mg.policy.worker import PolicyWorker
 
         if not torch.distributed.is_initialized():

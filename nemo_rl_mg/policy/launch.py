@@ -1,13 +1,11 @@
 """Starts the ranks of a model. Megatron can't be imported before `runtime.prepare`, and the driver never does."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from nemo_rl_mg.config import ResolvedRecipe, Role
-from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.cluster import Cluster
@@ -15,11 +13,10 @@ from nemo_rl_mg.distributed.workers import WorkerGroup, run_in, start_workers
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.folder import write_folder
 from nemo_rl_mg.models.peft_folder import write_adapter
+from nemo_rl_mg.policy.process import prepare_process
 
 if TYPE_CHECKING:
     from nemo_rl_mg.policy.worker import PolicyWorker
-
-DEVICE_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 def begin_imports(cluster: Cluster, recipe: ResolvedRecipe, role: Role) -> None:
@@ -34,25 +31,6 @@ def start_ranks(cluster: Cluster, recipe: ResolvedRecipe, role: Role) -> "Worker
     workers = start_workers(processes, role, lambda rank: start_worker(recipe, role, store, rank))
     wait(workers.starting, may_stall=True)
     return workers
-
-
-def prepare_process(recipe: ResolvedRecipe) -> None:
-    """In this order: CUDA reads its variables when it starts, and importing GPU kernels opens the current device."""
-    _set_device_connections(recipe.parallel)
-    groups.select_device(recipe.cluster.device)
-    runtime.prepare(recipe.cluster.device, recipe.model.layer_spec)
-
-
-def _set_device_connections(parallel: Parallel) -> None:
-    """With one connection, kernels start in the order of their launch.
-
-    Tensor parallelism relies on that, to start a collective before the product that hides it. Everything else is
-    faster with several, and FSDP's gathers would not overlap at all.
-    """
-    if parallel.tensor > 1:
-        os.environ.setdefault(DEVICE_CONNECTIONS, "1")
-    if parallel.fully_sharded and os.environ.get(DEVICE_CONNECTIONS) == "1":
-        del os.environ[DEVICE_CONNECTIONS]
 
 
 def start_worker(recipe: ResolvedRecipe, role: Role, address: groups.Address, rank: int) -> "PolicyWorker":

@@ -12,7 +12,7 @@ from nemo_rl_mg.algorithms.loss import policy_loss, value_loss
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.policy import launch
+from nemo_rl_mg.policy.process import DEVICE_CONNECTIONS, prepare_process
 from tests.support import agreement, oracle
 from tests.support.layouts import BFLOAT16_GRADIENTS
 from tests.support.logprobs import check_cases
@@ -153,9 +153,9 @@ def test_only_tensor_parallelism_gets_one_device_connection(small_model, layout,
     recipe = gpu_recipe_for(small_model("llama"), "portable", layout)
 
     def prepare():
-        os.environ.pop(launch.DEVICE_CONNECTIONS, None)
-        os.environ.update({launch.DEVICE_CONNECTIONS: inherited} if inherited else {})
-        launch.prepare_process(recipe)
+        os.environ.pop(DEVICE_CONNECTIONS, None)
+        os.environ.update({DEVICE_CONNECTIONS: inherited} if inherited else {})
+        prepare_process(recipe)
         return os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS")
 
     assert run_ranks(1, prepare, device="simulated") == [expected]
