@@ -18,6 +18,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.policy.handle import Policy
+from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rollout.sampler import Sampler
 from nemo_rl_mg.rollout.samples import Sample, to_batch
 from nemo_rl_mg.weight_sync.manager import engines_beside
@@ -31,6 +32,7 @@ class Generator:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._recipe = policy.recipe
+        self._most_tokens = longest_prompt(self._recipe) + self._recipe.generation.max_new_tokens
         self._chat = Chat(hub.fetch(self._recipe.model.name), self._recipe.data)
         build_kernels(self._recipe)
         self._exits = ExitStack()
@@ -109,17 +111,15 @@ class Generator:
 
     def _check_length(self, tokens: int, max_new_tokens: int) -> None:
         """Here, since an engine that refuses a request fails with it."""
-        longest_prompt = self._recipe.data.max_prompt_tokens
-        if longest_prompt:
-            room = longest_prompt + self._recipe.generation.max_new_tokens
-            limit = f"data.max_prompt_tokens + generation.max_new_tokens, {room}"
-        else:
-            room = self._policy.shape.max_tokens
-            limit = f"the model's {room}"
         if tokens == 0:
             raise InputError("it has no tokens.")
-        if tokens + max_new_tokens > room:
-            raise InputError(f"its {tokens} tokens and {max_new_tokens} new ones are more than {limit}.")
+        if tokens + max_new_tokens <= self._most_tokens:
+            return
+        if self._recipe.data.max_prompt_tokens:
+            limit = f"data.max_prompt_tokens + generation.max_new_tokens, {self._most_tokens}"
+        else:
+            limit = f"the model's {self._most_tokens}"
+        raise InputError(f"its {tokens} tokens and {max_new_tokens} new ones are more than {limit}.")
 
 
 def _positive(name: str, value: int | None, default: int) -> int:

@@ -27,7 +27,7 @@ SETTINGS = [
 @pytest.fixture(scope="module", params=SETTINGS)
 def both(request, small_model, tmp_path_factory):
     backend, dedicated = request.param
-    folder = small_model("qwen3_moe", eos_token_id=None)
+    folder = small_model("qwen3_moe", eos_token_id=None, max_position_embeddings=2048)
     recipe = {
         "model": {"name": str(folder)},
         "cluster": {"device": "cpu", "devices_per_node": 2, "stall_seconds": STALL_SECONDS},
@@ -101,6 +101,13 @@ def test_a_bad_prompt_is_named_and_costs_nothing(both):
         with pytest.raises(InputError, match=message):
             both.generator.generate(prompts, **options)
     assert len(both.generator.generate(["Hi"])) == 8
+
+
+def test_a_recipe_that_is_too_long_for_the_model_is_refused_before_an_engine_starts(both, monkeypatch):
+    recipe = both.policy.recipe
+    monkeypatch.setattr(both.policy, "recipe", recipe.replace(data=recipe.data.replace(max_prompt_tokens=2043)))
+    with pytest.raises(InputError, match="must fit in the model's 2048 tokens"):
+        Generator(both.policy)
 
 
 def test_a_cancelled_request_leaves_its_engine(both):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 import torch
 from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
@@ -103,8 +104,11 @@ class VllmEngine:
         # vLLM's external launcher takes its place in the replica from these.
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
-        arguments = EngineArgs(**engine_arguments(recipe, folder, reads_weights))
-        self._engine = LLMEngine.from_engine_args(arguments, USAGE)
+        try:
+            arguments = EngineArgs(**engine_arguments(recipe, folder, reads_weights))
+            self._engine = LLMEngine.from_engine_args(arguments, USAGE)
+        except pydantic.ValidationError as error:  # which Ray could not send to the driver
+            raise InputError(f"vLLM refuses this model with these options: {error}") from None
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)

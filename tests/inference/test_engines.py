@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Sampling
-from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.rollout.sampler import request_seed
 from tests.support import engines, oracle
@@ -219,6 +219,12 @@ def test_vllm_has_the_batch_limits_of_its_offline_class_unless_the_recipe_has_it
         return [(one.scheduler_config.max_num_seqs, one.scheduler_config.max_num_batched_tokens) for one in configs]
 
     assert apart(limits) == [(256, 4096), (16, 512)]
+
+
+def test_an_option_that_vllm_refuses_is_named(apart, small_model):
+    recipe = recipe_on("vllm", small_model("llama"), "generation.vllm.max_num_seqs=0")
+    with pytest.raises(InputError, match=r"(?s)vLLM refuses .*max_num_seqs"):
+        apart(lambda: worker_for(recipe))
 
 
 @pytest.mark.parametrize(
