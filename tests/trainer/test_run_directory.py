@@ -1,6 +1,6 @@
-import errno
 import itertools
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -8,13 +8,15 @@ import time
 
 import pytest
 
-from nemo_rl_mg import files
+from nemo_rl_mg import Policy, files
 from nemo_rl_mg.config import load_recipe
-from nemo_rl_mg.errors import InputError, StoppedEarly
+from nemo_rl_mg.errors import InputError, RunError, StoppedEarly
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints
 from nemo_rl_mg.trainer.directory import RunDirectory, read_metrics
 from nemo_rl_mg.trainer.inputs import read_inputs
+from nemo_rl_mg.trainer.models import Models
+from nemo_rl_mg.trainer.saving import Saver
 from nemo_rl_mg.trainer.stopping import Stopping
 from tests.support import runs
 
@@ -82,11 +84,17 @@ def test_neither_a_draft_nor_a_damaged_checkpoint_displaces_the_last_good_one(tm
     assert steps_in(tmp_path) == [1]
 
 
-def test_a_save_that_fills_the_disk_leaves_the_last_checkpoint_and_nothing_else(tmp_path):
-    save(tmp_path, 1)
-    with pytest.raises(OSError, match="No space"), files.new_folder(Checkpoints(tmp_path).folder(2)) as draft:
-        files.write_record(draft / "state.json", FORMAT, {"step": 2, "validation": {}})
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def test_a_save_that_fills_the_disk_leaves_the_last_checkpoint_and_nothing_else(small_model, tmp_path):
+    settings = f"model.name={small_model('llama')}", "cluster.device=cpu", "output.save_every=1", "output.keep_last=1"
+    with Policy(recipe_in(tmp_path, *settings)) as policy:
+        recipe = policy.recipe
+        with Saver(recipe, RunDirectory(recipe), Models(policy), {}, Stopping(recipe, None)) as saver:
+            saver.save_if_due(1, position=0, validation={})
+            runs.wait_until(lambda: steps_in(tmp_path) == [1])
+            policy.workers.call(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
+            with pytest.raises(RunError, match="GiB free on its disk"):
+                saver.save_if_due(2, position=0, validation={})
+                saver.save_if_due(3, position=0, validation={})  # which first waits for the one before
     assert [folder.name for folder in (tmp_path / "checkpoints").iterdir()] == ["step_000001"]
 
 
