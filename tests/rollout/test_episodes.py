@@ -80,7 +80,10 @@ def scene(tmp_path, monkeypatch):
 
 
 def test_a_tool_is_called_and_only_the_sampled_ids_are_trained(scene):
+    contexts = set()
+
     def script(context, request):
+        contexts.add(tuple(request.prompt.tolist()))
         return "It is " + context.split("t:")[1][:2] if "t:" in context else f"<think>hm</think>{CALL}"
 
     with scene(["Q"], script, f"environment.name={CALCULATOR}") as made:
@@ -91,6 +94,7 @@ def test_a_tool_is_called_and_only_the_sampled_ids_are_trained(scene):
     ).replace("</s>t", "</s>\nt")
     assert made.chat.tokenizer.decode(batch.tokens[batch.is_response]) == first + second
     assert (sample.reward, sample.finished, len(batch["generator_logprobs"])) == (1, True, batch.is_response.sum())
+    assert contexts == {tuple(batch.tokens[:start].tolist()) for start in sample.starts}
 
 
 def test_an_environment_that_fails_or_hangs_loses_only_its_episode(scene):
