@@ -46,7 +46,9 @@ def test_its_recipe_gives_the_same_samples_and_gradients_and_its_checkpoint_resu
         assert [[row["response_ids"] for row in runs.rollouts(run, step)] for step in (1, 2, 3)] == samples
         for row, released in zip(runs.steps_of(run), wanted, strict=True):
             assert row.keys() >= released.keys()
-            assert row.get("train/grad_norm") == pytest.approx(released.get("train/grad_norm"), rel=1e-5)
+            for name in ("train/grad_norm", "train/critic/grad_norm"):
+                if name in released:  # a policy has none while its critic warms up
+                    assert row[name] == pytest.approx(released[name], rel=1e-5)
 
     runs.command("train", *recipe, f"output.dir={ours}", cwd=tmp_path)
     assert_same(ours)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from nemo_rl_mg import Policy
 from nemo_rl_mg.algorithms.loss import policy_loss
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config.algorithm import Algorithm
@@ -39,6 +40,23 @@ def test_the_policy_has_the_recipes_filter_and_the_reference_its_temperature_alo
     logprobs, reference = on_ranks(recipe_for(folder, "", "algorithm.kl_coef=0.1", *settings), score)
     torch.testing.assert_close(logprobs, logprobs_under(folder, batch, **sampling), rtol=0, atol=1e-4)
     torch.testing.assert_close(reference, logprobs_under(folder, batch, sampling["temperature"]), rtol=0, atol=1e-4)
+
+
+def test_the_public_policy_takes_every_filter_off_its_reference(small_model, tmp_path):
+    folder, batch = small_model("llama"), every_id_after([7, 8, 9])
+    with_recorded_sets = batch.with_token_fields(kept_ids=torch.tensor([3, 4]).expand(VOCAB, 2))
+    recipe = {
+        "model": {"name": str(folder)},
+        "algorithm": {"kl_coef": 0.1},
+        "cluster": {"device": "cpu"},
+        "generation": {"temperature": 0.6, "top_k": 5, "top_p": 0.7},
+        "output": {"dir": str(tmp_path)},
+    }
+    wanted = logprobs_under(folder, batch, temperature=0.6)
+    with Policy(recipe) as policy:
+        for options in ({"reference": True}, {"unfiltered": True}):
+            torch.testing.assert_close(policy.logprobs(with_recorded_sets, **options), wanted, rtol=0, atol=1e-4)
+        assert (policy.logprobs(batch) - wanted).abs().max() > 0.1
 
 
 def test_an_update_counts_a_token_outside_the_trainers_set_and_stays_finite(small_model):
