@@ -116,7 +116,7 @@ def test_a_rehearsal_names_the_first_layer_at_which_trainer_and_generator_part(t
 def test_a_rehearsal_on_gpus_blames_an_option_of_the_generator(tmp_path):
     """`--device cuda`, which takes these GPUs for real ones."""
     mistake = "generation.vllm.hf_overrides={rms_norm_eps: 0.1}"
-    settings = ["parallel.tensor=2", "generation.tensor_parallel=2", mistake]
+    settings = ["generation.backend=vllm", "parallel.tensor=2", "generation.tensor_parallel=2", mistake]
     result = runs.command("rehearse", MOE, *settings, "--device", "cuda", cwd=tmp_path, simulated_gpus=2, status=1)
     assert "first part at layer 1 of 4 (attention and experts)" in result.stderr
     assert (
