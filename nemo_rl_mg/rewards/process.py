@@ -47,12 +47,14 @@ class RewardProcess:
         return reply
 
     def call(self, reward_index: int, inputs: list[RewardInput], timeout_seconds: float) -> list[Outcome]:
-        if self._process is None or self._process.poll() is not None:
-            self.start()
         try:
-            self._connection.send((reward_index, inputs))
-            self._wait_for_reply(timeout_seconds)
-            return self._connection.recv()
+            try:
+                return self._request(reward_index, inputs, timeout_seconds)
+            except ConnectionError:
+                # The process ended with the request unread, so these samples are not to blame.
+                # One that ends inside the function gives EOFError.
+                self.kill()
+                return self._request(reward_index, inputs, timeout_seconds)
         except TimeoutError:
             failure = f"It took more than scoring.timeout_seconds, {timeout_seconds:g}."
         except (EOFError, OSError):
@@ -68,6 +70,13 @@ class RewardProcess:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         self._process = None
+
+    def _request(self, reward_index: int, inputs: list[RewardInput], timeout_seconds: float) -> list[Outcome]:
+        if self._process is None or self._process.poll() is not None:
+            self.start()
+        self._connection.send((reward_index, inputs))
+        self._wait_for_reply(timeout_seconds)
+        return self._connection.recv()
 
     def _launch(self) -> None:
         self._connection, worker_end = Pipe()

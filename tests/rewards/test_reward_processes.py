@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pebble
@@ -95,7 +96,15 @@ def test_a_process_that_dies_between_calls_is_replaced(tmp_path, pebbles_pool):
         first = int(score(pool).score)
         psutil.Process(first).kill()
         wait_until(lambda: not is_running(first), 10)
-        assert score(pool).score not in (None, first)
+        second = score(pool).score
+        assert second not in (None, first)
+
+        # This one still looks alive when the request is sent, and never reads it.
+        dying = psutil.Process(int(second))
+        dying.suspend()
+        wait_until(lambda: dying.status() == psutil.STATUS_STOPPED, 10)
+        threading.Timer(0.5, dying.kill).start()
+        assert score(pool).score not in (None, second)
 
     psutil.Process(pebbles_pool.schedule(os.getpid).result(60)).kill()
     wait_until(lambda: not pebbles_pool.active, 10)
