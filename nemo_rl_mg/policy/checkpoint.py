@@ -1,19 +1,28 @@
 """The weights and the optimizer's state, in Megatron's distributed format, which any layout can read."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 from nemo_rl_mg.compat.megatron_saving import snapshot
 from nemo_rl_mg.compat.torch_checkpoints import running_no_code
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
+
+# The two norms inside latent attention are modules in the portable spec, and parts of the next linear layer in
+# Transformer Engine's. A checkpoint has the names of the spec that wrote it. Every other weight has one name.
+SYNONYMS = [
+    ("q_layernorm.weight", "linear_q_up_proj.layer_norm_weight"),
+    ("kv_layernorm.weight", "linear_kv_up_proj.layer_norm_weight"),
+]
 
 
 class Saver:
@@ -80,4 +89,17 @@ def load(folder: Path, optimizer: Optimizer) -> None:
 def read(folder: Path, wanted: StateDict) -> StateDict:
     """`wanted` says which part of each tensor this rank takes. The result has the same keys."""
     with running_no_code():
+        stored_keys = dist_checkpointing.load_tensors_metadata(str(folder))
+        for tensor in nested_values(wanted):
+            if isinstance(tensor, ShardedTensor):
+                tensor.key = _as_stored(tensor.key, stored_keys)
         return dict(dist_checkpointing.load(wanted, str(folder)))
+
+
+def _as_stored(key: str, stored_keys: Container[str]) -> str:
+    """The other layer spec's key for this tensor, if the checkpoint has that, and else this one."""
+    for portable, transformer_engine in SYNONYMS:
+        for synonym in (key.replace(portable, transformer_engine), key.replace(transformer_engine, portable)):
+            if synonym in stored_keys:
+                return synonym
+    return key

@@ -178,6 +178,7 @@ def after_two_updates(folder):
     [
         ("qwen3_moe", ("transformer_engine", "data=2 expert=2"), ("portable", "optimizer.on_host=true")),
         ("nemotron_h_moe", ("portable", "data=2 fully_sharded=true"), ("transformer_engine", "tensor=2")),
+        ("deepseek_v3", ("portable", ""), ("transformer_engine", "data=2 fully_sharded=true")),
         *(
             pytest.param(family, ("transformer_engine", layout), ("portable", ""), marks=pytest.mark.slow)
             for family in ("llama", "qwen3_moe", "deepseek_v3", "qwen3_next")

@@ -1,1 +1,1 @@
-"""Layers in plain PyTorch, for any device, with the parameter names of Transformer Engine's."""
+"""Layers in plain PyTorch, for any device, whose checkpoints Transformer Engine's layers can load."""
