@@ -14,7 +14,8 @@ from tests.support.workers import Rank, on_ranks
 BFLOAT16_MODELS = {
     "deepseek_v3": {"n_routed_experts": 4, "n_group": 1},
     "nemotron_h_moe": {"gain": 0.05},
-    "qwen3_next": {"gain": 0.05},
+    # A delta net's output can be nearly zero, and its norm then divides by little more than the root of epsilon.
+    "qwen3_next": {"gain": 0.05, "rms_norm_eps": 1e-4},
 }
 
 
