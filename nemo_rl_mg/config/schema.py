@@ -180,6 +180,8 @@ class Generation(Sampling):
     """Hold on the host a policy whose devices generate, and a critic or teacher that is idle. `auto` does on GPU."""
     bucket_mib: Positive = 128.0
     """New weights reach the engines in buckets of this size."""
+    verify_weight_sync: bool = False
+    """In each sync, compare a checksum of every slice that an engine gets with that of the trainer's weight."""
     vllm: dict[str, Any] = {}
     """Fields of vLLM's `EngineArgs`, passed through."""
 

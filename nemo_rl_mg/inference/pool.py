@@ -48,7 +48,7 @@ class EnginePool:
     def __init__(self, recipe: ResolvedRecipe, start_replica: Callable[[int], WorkerGroup[EngineWorker]]) -> None:
         generation = recipe.generation
         count = recipe.generator_devices // generation.replica_devices
-        self.replicas = [Replica(partial(start_replica, index), generation.tensor_parallel) for index in range(count)]
+        self.replicas = [Replica(partial(start_replica, index), generation) for index in range(count)]
         self.restarts = 0
         self._max_restarts = recipe.cluster.max_restarts
         # The tokens that each DP rank of each replica has been promised.

@@ -8,11 +8,24 @@ from torch import Tensor, nn
 from nemo_rl_mg.inference.requests import Completion, Request
 
 
+class EngineWeights(Protocol):
+    """Of one rank. `Engine.begin_load` comes first."""
+
+    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        """Whole tensors, by their names in a Hugging Face checkpoint. Their memory is reused after the call."""
+
+    def finish(self) -> None:
+        """Fails, with its name, if a parameter was not loaded."""
+
+
 class Engine(Protocol):
     """One rank of a replica. Its tensor-parallel ranks get the same calls, and all its ranks step together."""
 
     model: nn.Module  # this rank's part
     config: Any  # the model's, from `transformers`
+
+    @property
+    def weights(self) -> EngineWeights: ...
 
     def add(self, requests: list[Request]) -> None: ...
 
@@ -26,12 +39,6 @@ class Engine(Protocol):
 
     def begin_load(self) -> dict[int, int]:
         """Forget all that the old weights computed. Returns how many tokens each unfinished request has."""
-
-    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Whole tensors, by their names in a Hugging Face checkpoint. Their memory is reused after the call."""
-
-    def end_load(self) -> None:
-        """Fails, with its name, if a parameter was not loaded."""
 
     def sleep(self) -> None:
         """Give the device's memory up. The weights are lost."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from nemo_rl_mg.config.schema import Generation
 from nemo_rl_mg.distributed.calls import Call, check_health, has_any_ended, wait
 from nemo_rl_mg.distributed.workers import WorkerGroup
 from nemo_rl_mg.errors import InputError, RunError, WorkerDied
@@ -26,9 +27,9 @@ class Replica:
     A failure is not raised, but kept in `failure` for the pool, which may start the replica again.
     """
 
-    def __init__(self, start_workers: Callable[[], WorkerGroup[EngineWorker]], tensor_parallel: int) -> None:
+    def __init__(self, start_workers: Callable[[], WorkerGroup[EngineWorker]], generation: Generation) -> None:
         self._start_workers = start_workers
-        self._tensor_parallel = tensor_parallel
+        self._generation = generation
         self._pending: dict[int, PendingRequest] = {}  # by the request's id, whether it has been sent or not
         self._unsent = Orders()
         self._has_unsent = asyncio.Event()
@@ -46,7 +47,7 @@ class Replica:
         await self.disconnect()
         self._unsent = Orders([(pending.dp_rank, pending.request) for pending in self._pending.values()])
         self._has_unsent.set()
-        reporting_ranks = range(0, len(self.workers), self._tensor_parallel)
+        reporting_ranks = range(0, len(self.workers), self._generation.tensor_parallel)
         jobs = [self._send_orders(), *(self._collect_completions(rank) for rank in reporting_ranks)]
         self._messengers = [asyncio.create_task(self._until_failure(job)) for job in jobs]
 

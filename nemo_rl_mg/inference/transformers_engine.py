@@ -1,20 +1,17 @@
 """An engine on `transformers`, which needs no compiler."""
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_gpu_kernels
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference import linear
 from nemo_rl_mg.inference.decode_batch import DecodeBatch, Row
 from nemo_rl_mg.inference.prompt_cache import ATTENTION
 from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.inference.transformers_weights import TransformersWeights
 
 MOST_ROWS = 256
 MOST_PROMPT_TOKENS = 16384  # in one prefill
@@ -30,6 +27,7 @@ class TransformersEngine:
         self.model = model.to(recipe.cluster.device).requires_grad_(False)
         lift_time_step_clamp(self.model)
         linear.use_for_decoding(self.model)
+        self.weights = TransformersWeights(self.model)
         self.config = self.model.config
         self._recipe = recipe
         self._stop_ids = stop_ids
@@ -64,19 +62,8 @@ class TransformersEngine:
     def begin_load(self) -> dict[int, int]:
         self._waiting = self._running() + self._waiting  # they will be prefilled again, with the new weights
         self._batches = []
-        self._tensors = self.model.state_dict()
-        self._unloaded = {tensor.data_ptr(): name for name, tensor in self._tensors.items()}  # tied ones count once
+        self.weights.begin()
         return {row.request.id: len(row.ids) for row in self._waiting}
-
-    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        for name, tensor in weights:
-            whole, part = self._place_of(name)
-            part.copy_(tensor)
-            self._unloaded.pop(whole.data_ptr(), None)
-
-    def end_load(self) -> None:
-        if self._unloaded:
-            raise RunError(f"The engine's {min(self._unloaded.values())} was not loaded.")
 
     def sleep(self) -> None:
         """It holds no cache between requests, and its weights stay."""
@@ -109,23 +96,3 @@ class TransformersEngine:
             admitted.append(row)
         self._waiting = self._waiting[len(admitted) :]
         return admitted
-
-    def _place_of(self, stored_name: str) -> tuple[Tensor, Tensor]:
-        """The model's tensor, and the part of it that a checkpoint stores under this name. Experts are stacked here."""
-        name = stored_name
-        if name not in self._tensors:
-            name = re.sub(r"^backbone\.", "model.", name)  # Nemotron-H's checkpoints have the older prefix
-        if name in self._tensors:
-            return self._tensors[name], self._tensors[name]
-
-        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
-        if match:
-            experts, index, projection = match.groups()
-            stack = self._tensors.get(f"{experts}.{projection}_proj")
-            if stack is not None:
-                return stack, stack[int(index)]
-            stack = self._tensors.get(f"{experts}.gate_up_proj")
-            if stack is not None:
-                gate, up = stack[int(index)].chunk(2)
-                return stack, up if projection == "up" else gate
-        raise RunError(f"The engine has no place for {stored_name}.")

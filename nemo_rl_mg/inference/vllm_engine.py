@@ -2,26 +2,22 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
 import torch
-from torch import Tensor
 from vllm import EngineArgs, LLMEngine, SamplingParams
-from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
 from nemo_rl_mg.compat import vllm_cpu
-from nemo_rl_mg.compat.vllm_reload import begin_reload
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference import kept_sets
 from nemo_rl_mg.inference.requests import KEPT_MARGIN, Completion, Request
+from nemo_rl_mg.inference.vllm_weights import VllmWeights
 from nemo_rl_mg.models.families import shape_of
 
 USAGE = UsageContext.LLM_CLASS  # for the batch limits of `vllm.LLM`, which vLLM sizes by the device
@@ -91,12 +87,6 @@ def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) ->
     )
 
 
-def loadable(names: Iterable[str]) -> set[str]:
-    """Parameters, as all of vLLM's loaders would name them. It works out FP8's scales and two of latent attention's."""
-    derived = (".W_UV", ".W_UK_T", "_scale", "_scale_inv")
-    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith(derived)}
-
-
 class VllmEngine:
     def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
         self._stop_ids = sorted(stop_ids)
@@ -112,6 +102,7 @@ class VllmEngine:
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
+        self.weights = VllmWeights(self.model, self._engine.vllm_config)
         self.config = self._engine.model_config.hf_text_config
         self._kept_widths: dict[int, int] = {}  # of each unfinished request's `kept_ids`; 0 if it records none
 
@@ -138,23 +129,9 @@ class VllmEngine:
 
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
-        self._unloaded = loadable(name for name, _ in self.model.named_parameters())
-        self._has_experts_in_place = begin_reload(self.model)
+        self.weights.begin()
         states = self._engine.output_processor.request_states.values()
         return {int(state.external_req_id): state.detokenizer.num_output_tokens() for state in states}
-
-    @torch.no_grad()
-    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        with set_current_vllm_config(self._engine.vllm_config):
-            loaded = self.model.load_weights(self._safe_to_keep(weights))
-        self._unloaded -= loadable(loaded)
-
-    @torch.no_grad()
-    def end_load(self) -> None:
-        with set_current_vllm_config(self._engine.vllm_config):
-            finalize_layerwise_reload(self.model, self._engine.model_config)
-        if self._unloaded:
-            raise RunError(f"The engine's {min(self._unloaded)} was not loaded.")
 
     def sleep(self) -> None:
         self._engine.sleep(level=2, mode="keep")
@@ -168,12 +145,6 @@ class VllmEngine:
     @property
     def _has_sampling_mask(self) -> bool:
         return bool(self._engine.model_config.return_sampling_mask)
-
-    def _safe_to_keep(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""
-        for name, tensor in weights:
-            is_loaded_at_once = self._has_experts_in_place and ".experts." in name
-            yield name, tensor if is_loaded_at_once else tensor.clone()
 
     def _kept_width(self, request: Request) -> int:
         if not (self._records_kept_sets and request.is_trained):

@@ -66,7 +66,7 @@ class Receiver:
         self._in_flight.release()
         if self._missing:
             raise RunError(f"The engine was not sent {min(self._missing)}.")
-        self._worker.engine.end_load()
+        self._worker.engine.weights.finish()
         self._worker.set_version(version)
 
     def _tick_off(self, tensors: list[TensorMetadata]) -> None:
@@ -82,7 +82,7 @@ class Receiver:
 
     def _load(self, tensors: list[TensorMetadata], data: Tensor) -> None:
         if tensors:
-            self._worker.engine.load((tensor.name, tensor.view(data)) for tensor in tensors)
+            self._worker.engine.weights.load((tensor.name, tensor.view(data)) for tensor in tensors)
 
     def _open_handle(self, bucket: BucketMetadata) -> Tensor:
         if bucket.handle is None or bucket.device_id != device_id(self._device):

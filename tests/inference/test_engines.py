@@ -118,9 +118,9 @@ def test_a_missing_or_misshapen_tensor_is_named_and_the_engine_will_not_generate
         sync(worker, weights)
         assert len(decode(worker, [])) == 2 * len(PROMPTS)
         worker.engine.begin_load()
-        worker.engine.load(item for item in weights.items() if item[0] != "model.norm.weight")
+        worker.engine.weights.load(item for item in weights.items() if item[0] != "model.norm.weight")
         with pytest.raises(RunError, match=r"model.norm.weight was not loaded"):
-            worker.engine.end_load()
+            worker.engine.weights.finish()
 
     apart(send_wrong)
 
@@ -359,7 +359,7 @@ def test_a_float32_router_bias_keeps_its_bits_in_a_bfloat16_model(apart, small_m
     def received():
         worker = worker_for(recipe)
         sync(worker, weights | {name: weights[name].flip(0)})
-        return worker.engine._place_of(name)[0].tolist()
+        return worker.engine.weights._place_of(name)[0].tolist()
 
     assert apart(received) == bias.flip(0).tolist()
 

@@ -144,7 +144,8 @@ def left_unloaded(recipe, weights):
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
     from vllm.model_executor.model_loader.utils import initialize_model
 
-    from nemo_rl_mg.inference.vllm_engine import engine_arguments, loadable
+    from nemo_rl_mg.inference.vllm_engine import engine_arguments
+    from nemo_rl_mg.inference.vllm_weights import loadable
 
     config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
