@@ -51,6 +51,12 @@ class ShardedOptimizer(Optimizer):
             return parameter
         return self._whole(parameter, self._slice(parameter))
 
+    def shard_of(self, parameter: Tensor) -> tuple[Tensor, int]:
+        """This rank's stretch of the flattened parameter, which may be empty, and where in it that starts."""
+        if parameter not in self._masters:
+            return parameter.view(-1), 0
+        return self._slice(parameter).view(-1), self._masters[parameter].megatron_fsdp_slice.start
+
     def weights(self, trained: bool = False) -> list[Tensor]:
         groups = self._buffers.parameter_groups
         return [group.model_weight_buffer.data for group in groups if group.requires_grad or not trained]

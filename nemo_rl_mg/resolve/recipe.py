@@ -6,7 +6,8 @@ from nemo_rl_mg.config import Recipe, ResolvedRecipe, Role
 from nemo_rl_mg.config.roles import error_context, recipe_of
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.families import shape_of
-from nemo_rl_mg.models.layout import check_generator_layout, check_layout
+from nemo_rl_mg.models.generator_layout import check_generator_layout
+from nemo_rl_mg.models.layout import check_layout
 from nemo_rl_mg.resolve.checks import can_share_prompts, check_settings
 from nemo_rl_mg.resolve.defaults import fill_in
 

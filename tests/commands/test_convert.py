@@ -12,7 +12,8 @@ from nemo_rl_mg.commands.convert.values import flatten, nest
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.families import shape_of
-from nemo_rl_mg.models.layout import check_generator_layout, check_layout
+from nemo_rl_mg.models.generator_layout import check_generator_layout
+from nemo_rl_mg.models.layout import check_layout
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 VERL = f"algorithm.adv_estimator=grpo\ndata.train_files=a.parquet\nactor_rollout_ref.model.path=a/b\n{ROLLOUT}.n=4\n"
