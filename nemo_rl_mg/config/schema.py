@@ -168,8 +168,10 @@ class Generation(Sampling):
     """Devices that only generate, taken out of the cluster's. With 0, the engines are colocated."""
     tensor_parallel: Count = 1
     """Devices that share each of the engine's matrices."""
+    pipeline_parallel: Count = 1
+    """Stages that the engine's layers are split into. Each is a tensor-parallel group, and may be on its own node."""
     data_parallel: Count = 1
-    """Tensor-parallel groups in one replica of the engine. They share an MoE's experts."""
+    """Pipelines in one replica of the engine, each with requests of its own. They share an MoE's experts."""
     expert_parallel: bool = False
     """Give each device of a replica whole experts, instead of a slice of each."""
     replay_routes: Switch = "auto"
@@ -191,7 +193,17 @@ class Generation(Sampling):
 
     @property
     def replica_devices(self) -> int:
-        return self.tensor_parallel * self.data_parallel
+        return self.tensor_parallel * self.pipeline_parallel * self.data_parallel
+
+    @property
+    def devices_per_dp_rank(self) -> int:
+        """They decode the same requests. vLLM orders a replica's ranks by DP rank, then stage, then TP rank."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def reporting_ranks(self) -> range:
+        """The rank of a replica that reports each DP rank's completions."""
+        return range(0, self.replica_devices, self.devices_per_dp_rank)
 
     @property
     def memory_share(self) -> float:

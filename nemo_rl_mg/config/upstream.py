@@ -33,7 +33,7 @@ VLLM_DECIDED_BY = {
     "load_format": "model.name",
     "dtype": "model.dtype",
     "tensor_parallel_size": "generation.tensor_parallel",
-    "pipeline_parallel_size": "generation.tensor_parallel",
+    "pipeline_parallel_size": "generation.pipeline_parallel",
     "data_parallel_size": "generation.data_parallel",
     "enable_expert_parallel": "generation.expert_parallel",
     "enable_return_routed_experts": "generation.replay_routes",

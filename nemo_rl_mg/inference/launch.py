@@ -38,8 +38,8 @@ def start_worker(
     groups.join_world(address, world, rank, generation.replica_devices, recipe.cluster.device)
     peers = dist.new_group(backend="gloo") if generation.replica_devices > 1 else None
     engine = make_engine(recipe, hub.fetch(recipe.model.name), stop_ids, reads_weights)
-    dp_rank, tp_rank = divmod(rank, generation.tensor_parallel)
-    worker = EngineWorker(engine, dp_rank, reports=tp_rank == 0, peers=peers)
+    dp_rank = rank // generation.devices_per_dp_rank
+    worker = EngineWorker(engine, dp_rank, reports=rank in generation.reporting_ranks, peers=peers)
     if reads_weights:
         worker.set_version(0)
     return worker

@@ -47,7 +47,7 @@ class Replica:
         await self.disconnect()
         self._unsent = Orders([(pending.dp_rank, pending.request) for pending in self._pending.values()])
         self._has_unsent.set()
-        reporting_ranks = range(0, len(self.workers), self._generation.tensor_parallel)
+        reporting_ranks = self._generation.reporting_ranks
         jobs = [self._send_orders(), *(self._collect_completions(rank) for rank in reporting_ranks)]
         self._messengers = [asyncio.create_task(self._until_failure(job)) for job in jobs]
 

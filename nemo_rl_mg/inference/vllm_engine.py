@@ -38,6 +38,7 @@ def engine_arguments(recipe: ResolvedRecipe, folder: Path, reads_weights: bool =
         "generation_config": "vllm",  # not the model's own sampling defaults
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": generation.tensor_parallel,
+        "pipeline_parallel_size": generation.pipeline_parallel,
         "data_parallel_size": generation.data_parallel,
         "enable_expert_parallel": generation.expert_parallel,
         "max_model_len": longest_prompt + generation.max_new_tokens if longest_prompt else AS_MUCH_AS_FITS,

@@ -10,8 +10,8 @@ def check_generator_layout(recipe: Recipe, shape: Shape) -> None:
     devices = recipe.generator_devices
     if devices % generation.replica_devices:
         raise InputError(
-            f"generation.tensor_parallel × generation.data_parallel is {generation.replica_devices}, which does not "
-            f"divide the generator's {devices} devices."
+            f"generation.tensor_parallel × pipeline_parallel × data_parallel is {generation.replica_devices}, which "
+            f"does not divide the generator's {devices} devices."
         )
     if not shape.experts and (generation.data_parallel > 1 or generation.expert_parallel):
         raise InputError(

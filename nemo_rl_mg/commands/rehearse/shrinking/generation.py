@@ -22,6 +22,7 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
         samples_per_prompt=min(generation.samples_per_prompt, MOST_SAMPLES_PER_PROMPT),
         max_new_tokens=min(generation.max_new_tokens, MOST_NEW_TOKENS),
         tensor_parallel=min(generation.tensor_parallel, 2),
+        pipeline_parallel=min(generation.pipeline_parallel, 2),
         data_parallel=min(generation.data_parallel, 2),
         offload=generation.offload is not False,  # `auto` is on, as it would be on a GPU
         vllm=without_sizes(generation.vllm) if machine.has_real_gpus else {},
@@ -35,7 +36,7 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
 
     if machine.has_real_gpus:
         available_devices = spare_devices if is_dedicated else trainer_ranks
-        for size in ("data_parallel", "tensor_parallel"):
+        for size in ("data_parallel", "pipeline_parallel", "tensor_parallel"):
             if getattr(small, size) > 1 and small.replica_devices > available_devices:
                 small = small.replace(**{size: 1})
                 unchecked.append(f"generation.{size}, for which there are too few devices")
@@ -75,6 +76,7 @@ def _on_transformers(generation: Generation, is_dedicated: bool) -> Generation:
         backend="transformers",
         dedicated_devices=1 if is_dedicated else 0,
         tensor_parallel=1,
+        pipeline_parallel=1,
         data_parallel=1,
         expert_parallel=False,
         replay_routes="auto",
