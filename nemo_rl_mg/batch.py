@@ -1,17 +1,114 @@
-"""The one batch type, from the generator to the loss."""
+"""The one batch type, from the generator to the loss.
+
+Its largest fields, such as routes, may be `Stretches` of arrays that lie where they were made. Selecting from the
+batch and adding to it leave them there. Reading such a field joins it into a tensor, which the batch then keeps.
+"""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import UserDict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Protocol, Self, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl_mg.errors import InputError, nearest
 
 Ids = Sequence[int] | Tensor
+
+
+class Array(Protocol):
+    """NumPy's, or one that lies elsewhere until `np.asarray` fetches it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __len__(self) -> int: ...
+
+    def __array__(self) -> np.ndarray: ...
+
+
+class Stretch(NamedTuple):
+    """The rows `array[start:stop]`."""
+
+    array: Array
+    start: int
+    stop: int
+
+    @classmethod
+    def whole(cls, array: Array) -> Self:
+        return cls(array, 0, len(array))
+
+
+@dataclass(frozen=True, eq=False)
+class Stretches:
+    """A field [rows, ...], in which each sequence's rows are some stretches, end to end. Sequences may share one."""
+
+    by_sequence: Sequence[Sequence[Stretch]]
+    row_shape: tuple[int, ...]
+    dtype: np.dtype  # once they are joined
+
+    @classmethod
+    def of(cls, by_sequence: Sequence[Sequence[Stretch]], dtype: type | None = None) -> Self:
+        """The first sequence must have a stretch. The dtype is by default that one's."""
+        first = by_sequence[0][0].array
+        return cls(by_sequence, first.shape[1:], np.dtype(dtype or first.dtype))
+
+    def __iter__(self) -> Iterator[Stretch]:
+        for stretches in self.by_sequence:
+            yield from stretches
+
+    def select(self, sequences: list[int]) -> Self:
+        return replace(self, by_sequence=[self.by_sequence[index] for index in sequences])
+
+    def join(self, columns: list[int] | None = None) -> Tensor:
+        """All rows, or `rows[:, columns]` without a copy of the other columns."""
+        nothing = np.zeros((0, *self.row_shape), self.dtype)  # gives an empty field its shape
+        parts = [nothing, *(np.asarray(array)[start:stop] for array, start, stop in self)]
+        if columns is not None:
+            parts = [part[:, columns] for part in parts]
+        return torch.from_numpy(np.concatenate(parts, dtype=self.dtype))
+
+
+Field = Tensor | Stretches
+
+
+class _TokenFields(UserDict[str, Tensor]):
+    """Reading a field joins it. `data` has the fields as they are."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        values: Field = self.data[name]
+        if isinstance(values, Stretches):
+            self.data[name] = values.join()
+        return self.data[name]
+
+
+class _Routes:
+    """The attribute `Batch.routes`. Reading it joins the routes, and `Batch.unjoined_routes` has them as they are."""
+
+    @overload
+    def __get__(self, batch: None, owner: type) -> None: ...
+
+    @overload
+    def __get__(self, batch: "Batch", owner: type) -> Tensor | None: ...
+
+    def __get__(self, batch: "Batch | None", owner: type) -> Tensor | None:
+        if batch is None:
+            return None  # `dataclass` asks the class for the default
+        routes = batch.unjoined_routes
+        if isinstance(routes, Stretches):
+            routes = routes.join()
+            self.__set__(batch, routes)
+        return routes
+
+    def __set__(self, batch: "Batch", routes: Field | None) -> None:
+        vars(batch)["routes"] = routes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +132,9 @@ class Batch:
     is_response: Tensor  # [N]; never a sequence's first token
     lengths: Tensor  # [S]
     groups: Tensor  # [S]; equal for the samples of one prompt
-    per_token: dict[str, Tensor] = field(default_factory=dict)  # each [R, ...]
+    per_token: dict[str, Tensor] | _TokenFields = field(default_factory=dict)  # each [R, ...]
     per_sequence: dict[str, Tensor] = field(default_factory=dict)  # each [S, ...]
-    routes: Tensor | None = None  # [N, layers, top-k]: the experts that the generator chose for each token
+    routes: _Routes = _Routes()  # [N, layers, top-k], or None: the experts that the generator chose for each token
 
     @classmethod
     def from_sequences(cls, prompts: Sequence[Ids], responses: Sequence[Ids], groups: Ids | None = None) -> Self:
@@ -67,10 +164,20 @@ class Batch:
         return name in self.per_token or name in self.per_sequence
 
     def __getitem__(self, name: str) -> Tensor:
-        fields = self.per_token | self.per_sequence
-        if name not in fields:
-            raise KeyError(f"The batch has no field {name}.{nearest(name, fields)}")
-        return fields[name]
+        if name not in self:
+            raise KeyError(f"The batch has no field {name}.{nearest(name, [*self.per_token, *self.per_sequence])}")
+        return self.per_sequence[name] if name in self.per_sequence else self.per_token[name]
+
+    @property
+    def unjoined_routes(self) -> Field | None:
+        routes: Field | None = vars(self)["routes"]
+        return routes
+
+    @property
+    def arrays(self) -> list[Array]:
+        """Those that its fields have stretches of. Some may come more than once."""
+        fields = [self.unjoined_routes, *self._unjoined_per_token.values()]
+        return [stretch.array for values in fields if isinstance(values, Stretches) for stretch in values]
 
     @cached_property
     def starts(self) -> Tensor:
@@ -99,13 +206,24 @@ class Batch:
         """[R]: the index of each response token's sequence."""
         return torch.repeat_interleave(self.response_lengths)
 
-    def with_token_fields(self, **fields: Tensor) -> Self:
-        fields = _checked_fields(fields, self.response_tokens, "response tokens")
-        return self._replace(per_token=self.per_token | fields)
+    def with_token_fields(self, **fields: Field) -> Self:
+        for name, values in fields.items():
+            if isinstance(values, Stretches):
+                _check_stretches(name, values, self.response_lengths)
+            else:
+                fields[name] = _checked_field(name, values, self.response_tokens, "response tokens")
+        return self._with_per_token({**self._unjoined_per_token, **fields})
 
     def with_sequence_fields(self, **fields: Tensor) -> Self:
-        fields = _checked_fields(fields, len(self), "sequences")
+        fields = {name: _checked_field(name, values, len(self), "sequences") for name, values in fields.items()}
         return self._replace(per_sequence=self.per_sequence | fields)
+
+    def without(self, *names: str) -> Self:
+        """Without any fields of these names, of which one may be "routes"."""
+        per_token = {name: values for name, values in self._unjoined_per_token.items() if name not in names}
+        per_sequence = {name: values for name, values in self.per_sequence.items() if name not in names}
+        routes = None if "routes" in names else self.unjoined_routes
+        return self._with_per_token(per_token)._replace(per_sequence=per_sequence, routes=routes)
 
     def spread(self, values: Tensor) -> Tensor:
         """[S] -> [R]: each sequence's value on each of its response tokens."""
@@ -129,15 +247,22 @@ class Batch:
             return self
         token_slices = _slices(self.starts[sequences], self.lengths[sequences])
         response_slices = _slices(self.response_starts[sequences], self.response_lengths[sequences])
-        return type(self)(
+        indices = torch.arange(len(self))[sequences].tolist()
+
+        def take(values: Field, slices: list[slice]) -> Field:
+            return values.select(indices) if isinstance(values, Stretches) else _take(values, slices)
+
+        routes = self.unjoined_routes
+        selected = type(self)(
             tokens=_take(self.tokens, token_slices),
             is_response=_take(self.is_response, token_slices),
             lengths=self.lengths[sequences],
             groups=self.groups[sequences],
-            per_token={name: _take(values, response_slices) for name, values in self.per_token.items()},
             per_sequence={name: values[sequences] for name, values in self.per_sequence.items()},
-            routes=None if self.routes is None else _take(self.routes, token_slices),
+            routes=None if routes is None else take(routes, token_slices),
         )
+        per_token = {name: take(values, response_slices) for name, values in self._unjoined_per_token.items()}
+        return selected._with_per_token(per_token)
 
     def split_groups(self, count: int) -> list[Self]:
         """Up to `count` disjoint batches of whole groups."""
@@ -158,8 +283,17 @@ class Batch:
         vars(moved).update(sequence_of_token=self.sequence_of_token.to(device), response_tokens=self.response_tokens)
         return moved
 
-    def _replace(self, **fields: dict[str, Tensor]) -> Self:
-        """Unlike `dataclasses.replace`, it keeps the cached properties."""
+    @property
+    def _unjoined_per_token(self) -> Mapping[str, Field]:
+        return self.per_token.data if isinstance(self.per_token, _TokenFields) else self.per_token
+
+    def _with_per_token(self, fields: Mapping[str, Field]) -> Self:
+        """A plain `dict` serves unless one of them is yet to be joined."""
+        has_stretches = any(isinstance(values, Stretches) for values in fields.values())
+        return self._replace(per_token=_TokenFields(fields) if has_stretches else fields)  # type: ignore[arg-type]
+
+    def _replace(self, **fields: object) -> Self:
+        """Unlike `dataclasses.replace`, it keeps the cached properties, and does not read the routes."""
         changed = copy.copy(self)
         vars(changed).update(fields)
         return changed
@@ -183,8 +317,13 @@ def ragged_offsets(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.sum())) - row_starts.repeat_interleave(lengths)
 
 
-def _checked_fields(fields: dict[str, Tensor], size: int, unit: str) -> dict[str, Tensor]:
-    for name, values in fields.items():
-        if len(values) != size:
-            raise InputError(f"The field {name} has {len(values)} values, but the batch has {size} {unit}.")
-    return {name: torch.as_tensor(values) for name, values in fields.items()}
+def _checked_field(name: str, values: Tensor, size: int, unit: str) -> Tensor:
+    if len(values) != size:
+        raise InputError(f"The field {name} has {len(values)} values, but the batch has {size} {unit}.")
+    return torch.as_tensor(values)
+
+
+def _check_stretches(name: str, values: Stretches, response_lengths: Tensor) -> None:
+    lengths = [sum(stop - start for _, start, stop in stretches) for stretches in values.by_sequence]
+    if lengths != response_lengths.tolist():
+        raise InputError(f"The field {name} does not have a value for each response token of each sequence.")

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -71,8 +70,7 @@ class Generator:
         self._weight_sync.send_weights(version)
         samples = self._weight_sync.generate(self._sample_all(tokenized, count, max_new_tokens))
         self._prompts_seen += len(prompts)
-        batch = to_batch(samples, version)
-        return replace(batch, per_sequence={"finished": batch["finished"]})  # rewards are the caller's to give
+        return to_batch(samples, version).without("rewards")  # which are the caller's to give
 
     def decode(self, batch: Batch) -> list[str]:
         """Each sequence's response, as a reward function would see it: without special tokens."""

@@ -11,11 +11,14 @@ module. The function takes along whatever it names: name local variables in it, 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NoReturn
 
+import numpy as np
 import ray
 
 from nemo_rl_mg.distributed.calls import START_SECONDS, Call, Process, wait
+from nemo_rl_mg.distributed.object_store import StoredArray, padded, passing_references
 
 # An engine's process has two more threads, which pass messages while its own thread is decoding.
 SideThread = Literal["inbox", "outbox"]
@@ -30,7 +33,37 @@ class Shared[Value]:
 
 
 def share[Value](value: Value) -> Shared[Value]:
-    return Shared(ray.put(value))
+    """Any stored arrays in it stay where they are."""
+    with passing_references():
+        return Shared(ray.put(value))
+
+
+ShapesAndDtypes = list[tuple[tuple[int, ...], np.dtype]]
+
+
+@dataclass(frozen=True)
+class Storing:
+    """A call that leaves its arrays in the object store, and returns only their shapes and dtypes."""
+
+    call: Call[ShapesAndDtypes]
+    references: list[Any]
+
+    def arrays(self, result: ShapesAndDtypes) -> list[StoredArray]:
+        """From the result of `call`."""
+        return [StoredArray(reference, *about) for reference, about in zip(self.references, result, strict=True)]
+
+
+def _store(process: Process, remote_method: Any, count: int, *arguments: Any, **options: Any) -> Storing:
+    returned = remote_method.options(num_returns=1 + count, **options).remote(*arguments)
+    first, *references = returned if count else [returned]  # Ray gives a single value without a list
+    return Storing(Call(process, first), references)
+
+
+def _as_return_values(method: Callable[..., list[np.ndarray]], *arguments: Any) -> object:
+    """In the worker: what `_store` has told Ray to expect."""
+    arrays = method(*arguments)
+    first = [(array.shape, array.dtype) for array in arrays]
+    return [first, *map(padded, arrays)] if arrays else first
 
 
 @dataclass(frozen=True)
@@ -83,6 +116,29 @@ class WorkerGroup[Worker]:
             remote_method = member.process.actor.call_aside.options(concurrency_group=thread)
             calls.append(Call(member.process, remote_method.remote(member.name, method)))
         return calls
+
+    def store_each[Argument](
+        self,
+        method: Callable[[Worker, Argument], list[np.ndarray]],
+        arguments: Sequence[Shared[Argument]],
+        counts: Sequence[int],
+    ) -> list[Storing]:
+        """Like `submit_each`. On each worker the method gives its count of arrays, which stay on that node."""
+        storing = partial(_as_return_values, method)
+        return [
+            _store(one.process, one.process.actor.call, count, one.name, storing, argument.reference)
+            for one, argument, count in zip(self._members, arguments, counts, strict=True)
+        ]
+
+    def store_aside(
+        self, thread: SideThread, method: Callable[[Worker], list[np.ndarray]], count: int
+    ) -> list[Storing]:
+        """Like `submit_aside`. The method gives `count` arrays, which stay on the worker's node."""
+        storing = partial(_as_return_values, method)
+        return [
+            _store(one.process, one.process.actor.call_aside, count, one.name, storing, concurrency_group=thread)
+            for one in self._members
+        ]
 
     def attach[Other](self, name: str, make: Callable[[Worker, int], Other]) -> "WorkerGroup[Other]":
         """Start `make(worker, rank)` beside each of these, in the place of any earlier worker of that name."""

@@ -119,11 +119,26 @@ class Replica:
 
     async def _collect_completions(self, rank: int) -> None:
         while True:
-            (call,) = self.workers.rank(rank).submit_aside("outbox", lambda worker: worker.take_completions())
-            for completion in await call:
-                pending = self._pending.get(completion.id)
-                if pending and not pending.completion.done():  # or else it was cancelled on its way here
-                    pending.completion.set_result(completion)
+            self._resolve(await self._take_completions(rank))
+
+    async def _take_completions(self, rank: int) -> list[Completion]:
+        """Their large arrays take a second call, since Ray must be told how many values a call will return.
+
+        If the engine dies between the two, the requests are still pending, and its successor gets them.
+        """
+        reporter = self.workers.rank(rank)
+        (call,) = reporter.submit_aside("outbox", lambda worker: worker.take_completions())
+        message = await call
+        if not message.held_back:
+            return message.completions
+        (storing,) = reporter.store_aside("outbox", lambda worker: worker.take_held_back(), len(message.held_back))
+        return message.with_arrays(storing.arrays(await storing.call))
+
+    def _resolve(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            pending = self._pending.get(completion.id)
+            if pending and not pending.completion.done():  # or else it was cancelled on its way here
+                pending.completion.set_result(completion)
 
     async def _until_failure(self, job: Coroutine[Any, Any, None]) -> None:
         try:

@@ -1,12 +1,16 @@
 """What goes to an engine, and what comes back."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from nemo_rl_mg.batch import Array
 from nemo_rl_mg.config import Sampling
 
 KEPT_MARGIN = 32  # room in a recorded set for ties with the k-th token
+LARGE_FIELDS = ("kept_ids", "routes")  # of a completion
 
 
 @dataclass(frozen=True)
@@ -21,15 +25,30 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """T tokens after a prompt of P."""
+    """T tokens after a prompt of P. On the driver, its `LARGE_FIELDS` are references to the engine's object store."""
 
     id: int
     ids: np.ndarray  # [T]
     logprobs: np.ndarray | None  # [T]; None in a demonstration
     finished: bool  # by a stop token, and not by the limit
-    kept_ids: np.ndarray | None = None  # [T, top-k + margin], padded with −1. All −1 where the set did not fit.
-    routes: np.ndarray | None = None  # [P + T − 1, layers, experts a token]
+    kept_ids: Array | None = None  # [T, top-k + margin], padded with −1. All −1 where the set did not fit.
+    routes: Array | None = None  # [P + T − 1, layers, experts a token], in the smallest dtype that fits
     versions: np.ndarray | None = None  # [T]: of the weights that sampled each token
+
+
+@dataclass(frozen=True)
+class Completions:
+    """One message from an engine to the driver. The engine has held back the large fields, which are None here."""
+
+    completions: list[Completion]
+    held_back: list[tuple[int, str]]  # for each such array: its completion's index, and the field's name
+
+    def with_arrays(self, arrays: Sequence[Array]) -> list[Completion]:
+        completions = list(self.completions)
+        for (index, name), array in zip(self.held_back, arrays, strict=True):
+            changes: dict[str, Any] = {name: array}
+            completions[index] = replace(completions[index], **changes)
+        return completions
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch import Tensor
 from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference.protocol import Engine
-from nemo_rl_mg.inference.requests import Completion, Orders, Request
+from nemo_rl_mg.inference.requests import LARGE_FIELDS, Completion, Completions, Orders, Request
 from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
 from nemo_rl_mg.progress import mark_progress
 
@@ -19,7 +19,7 @@ IDLE_SECONDS = 1  # an idle loop goes round this often, so that neither its peer
 
 
 class EngineWorker:
-    """`receive` and `take_completions` run on side threads, and touch only their queues.
+    """`receive`, `take_completions` and `take_held_back` run on side threads, and never touch the engine.
 
     `peers` is a gloo group of the replica's ranks, if it has several. Of those that share a `dp_rank`, all sample the
     same tokens, and one `reports` them.
@@ -34,6 +34,7 @@ class EngineWorker:
         self._peers = peers
         self._inbox: queue.SimpleQueue[Orders] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[list[Completion]] = queue.SimpleQueue()
+        self._held_back: list[np.ndarray] = []
         self._has_whole_weights = False
         self._version = 0  # of the last weights that were whole
         self._earlier_versions: dict[int, list[int]] = {}  # for each request, of its tokens from before the last sync
@@ -42,12 +43,22 @@ class EngineWorker:
         """Only on the replica's first rank."""
         self._inbox.put(orders)
 
-    def take_completions(self) -> list[Completion]:
-        """Waits until there are some."""
+    def take_completions(self) -> Completions:
+        """Waits until there are some. Their large fields are kept for `take_held_back`."""
         completions = self._outbox.get()
         while not self._outbox.empty():
             completions += self._outbox.get()
-        return completions
+
+        held_back = []
+        for index, completion in enumerate(completions):
+            held_back += [(index, name) for name in LARGE_FIELDS if getattr(completion, name) is not None]
+        self._held_back = [getattr(completions[index], name) for index, name in held_back]
+        return Completions([replace(one, kept_ids=None, routes=None) for one in completions], held_back)
+
+    def take_held_back(self) -> list[np.ndarray]:
+        """The arrays that the last message left out, in its order."""
+        arrays, self._held_back = self._held_back, []
+        return arrays
 
     def run_until_paused(self) -> None:
         """Requests that are under way at a pause stay in the engine, and go on at the next call."""

@@ -54,6 +54,7 @@ def run_schedule[Result](
             output = chunk(microbatch.tokens, microbatch.positions, attention_mask, **options)
         return output, partial(megatron_loss, microbatch)
 
+    routers.load_routes(microbatches)
     forward_backward = get_forward_backward_func()
     results = forward_backward(
         forward_step_func=forward_step,

@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
+import ray
 import torch
 from torch import Tensor
 
 from nemo_rl_mg import files
-from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.batch import Batch, Stretches
 from nemo_rl_mg.config import RecipeSource, ResolvedRecipe, Role, load_recipe
+from nemo_rl_mg.distributed import object_store
 from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import run_in
@@ -25,6 +27,9 @@ from nemo_rl_mg.policy.dispatch import Dispatcher, in_batch_order
 from nemo_rl_mg.policy.messages import CriticLoss, Loss, Part, ScoringOptions
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.scores import Scores
+
+if TYPE_CHECKING:
+    from nemo_rl_mg.policy.worker import PolicyWorker
 
 Folder = str | os.PathLike[str]
 
@@ -56,7 +61,10 @@ class Policy:
         with ExitStack() as exits:
             if cluster is None:
                 hub.fetch(recipe.model.name)
+                ends_ray = not ray.is_initialized()
                 cluster = exits.enter_context(Cluster(recipe))
+                if ends_ray:
+                    exits.callback(object_store.rescue)  # a generator's batch may be used after this has closed
             self.cluster = cluster
             self.workers = launch.start_ranks(cluster, recipe, role)
             exits.callback(self.workers.kill)
@@ -91,6 +99,21 @@ class Policy:
             answers = self._dispatcher.run(batch, lambda worker, batches: worker.scores(batches, reference, options))
         first, *others = (scores for scores in answers.of_shards if scores is not None)
         return first.map(partial(in_batch_order, batch, answers.sequences), *others)
+
+    def stored_top_logprobs(self, batch: Batch, count: int, vocab_size: int) -> tuple[Stretches, Stretches]:
+        """[R, count] each: the likeliest ids and their log-probs, as fields that stay on this model's nodes."""
+        options = ScoringOptions(top_logprobs=count, vocab_size=vocab_size)
+
+        def top_logprobs(worker: "PolicyWorker", batches: list[Batch]) -> list[Tensor]:
+            scores = worker.scores(batches, False, options)
+            if scores is None:
+                return []
+            assert scores.top_ids is not None and scores.top_logprobs is not None
+            return [scores.top_ids.int(), scores.top_logprobs]
+
+        with self.on_device("weights"):
+            ids, logprobs = self._dispatcher.run_and_store(batch.without(*batch.per_token), top_logprobs, fields=2)
+        return ids, logprobs
 
     def values(self, batch: Batch) -> Tensor:
         """[R]: a critic's, of the state from which each response token was sampled."""

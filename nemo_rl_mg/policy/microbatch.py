@@ -29,7 +29,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nemo_rl_mg.batch import Batch, ragged_offsets
+from nemo_rl_mg.batch import Batch, Field, Stretches, ragged_offsets
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.context import context_indices
 from nemo_rl_mg.models.fp8 import token_multiple
@@ -47,6 +47,21 @@ SAVED_IN_HYBRID = 1 / 2
 
 
 @dataclass(frozen=True)
+class HostRoutes:
+    """A micro-batch's routes in all layers, of which a pipeline stage takes only its own to its device."""
+
+    of_batch: Field  # [N, layers, top-k]
+    token_at: Tensor  # [T, B]: an index into those, or −1 for padding
+
+    def of_layers(self, layers: list[int]) -> Tensor:
+        """[T, B, these layers, top-k]. Padding gets the first experts, since it too needs top-k different ones."""
+        routes = self.of_batch.join(layers) if isinstance(self.of_batch, Stretches) else self.of_batch[:, layers]
+        top_k = routes.shape[2]
+        padding = torch.arange(top_k).to(routes).expand(1, len(layers), top_k)
+        return torch.cat([routes, padding])[self.token_at]
+
+
+@dataclass(frozen=True, eq=False)
 class Microbatch:
     """B rows, of which this context-parallel rank has T tokens each. Packed sequences are one row.
 
@@ -60,7 +75,7 @@ class Microbatch:
     scored: Tensor  # [r]: which of the flattened [T, B] hidden states predict a response token...
     targets: Tensor  # [r]: ...that token...
     response_indices: Tensor  # [r]: ...and its index among the R
-    routes: Tensor | None  # [T, B, layers, top-k]
+    routes: HostRoutes | None
     packed_seq_params: "PackedSeqParams | None"
     # On all context-parallel ranks together, without padding:
     computed_tokens: int
@@ -146,8 +161,8 @@ def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: tor
         pack = None
 
     routes = None
-    if batch.routes is not None:
-        routes = _take_routes(batch.routes, token_at[local_places.T]).to(device)
+    if batch.unjoined_routes is not None:
+        routes = HostRoutes(batch.unjoined_routes, token_at[local_places.T])
 
     return Microbatch(
         batch=batch.to(device),
@@ -194,13 +209,6 @@ def _take_tokens(tokens: Tensor, indices: Tensor) -> Tensor:
     """`tokens[indices]`, where −1 gives the id 0."""
     padding = torch.zeros(1, dtype=torch.long)
     return torch.cat([tokens.long(), padding])[indices]
-
-
-def _take_routes(routes: Tensor, indices: Tensor) -> Tensor:
-    """`routes[indices]`, where −1 gives the first experts: padding too needs top-k different ones."""
-    _, layers, top_k = routes.shape
-    padding = torch.arange(top_k).to(routes).expand(1, layers, top_k)
-    return torch.cat([routes, padding])[indices]
 
 
 def _shared_pack(

@@ -32,6 +32,8 @@ class Routers:
         self._current: Microbatch | None = None  # only during a forward pass
         self._routing: Microbatch | None = None  # that a router is at, in a forward pass or its recomputation
         self._awaiting_recompute: dict[TopKRouter, deque[Microbatch]] = defaultdict(deque)
+        self._device = device
+        self._routes: dict[Microbatch, Tensor] = {}  # each [T, B, this rank's routers, top-k]
         for router in self.modules:
             router.register_forward_pre_hook(self._before_routing)
             router.register_forward_hook(self._after_routing)
@@ -55,8 +57,19 @@ class Routers:
             self._loss_weights = weights.nan_to_num().float()  # a dense layer's are 0 / 0
         self._sums.zero_()
 
+    def load_routes(self, microbatches: list[Microbatch]) -> None:
+        """Those of this rank's layers go to the device before a pass. During it, each copy would stall the device."""
+        if not any(router.router_replay is not None for router in self.modules):
+            return
+        layers = [router.layer_number - 1 for router in self.modules]
+        dtype = torch.uint8 if self.experts <= 256 else torch.int16
+        for microbatch in microbatches:
+            if microbatch.routes is not None:
+                self._routes[microbatch] = microbatch.routes.of_layers(layers).to(dtype).to(self._device)
+
     def release_microbatches(self) -> None:
         """At a pass's end. Their routes are large, and would stay on the device while a colocated engine needs it."""
+        self._routes.clear()
         self._awaiting_recompute.clear()
         self._routing = None
         for router in self.modules:
@@ -97,12 +110,12 @@ class Routers:
         replay = router.router_replay
         if replay is None:
             return
-        routes = self._routing.routes
+        routes = self._routes.get(self._routing)
         if routes is None:
             replay.set_router_replay_action(None)
         else:
             replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
-            replay.target_topk_idx = own_tokens(routes[:, :, router.layer_number - 1]).long()
+            replay.target_topk_idx = own_tokens(routes[:, :, self.modules.index(router)]).long()
 
     def _after_routing(
         self, router: TopKRouter, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.batch import Array, Batch, Field, Stretch, Stretches
 from nemo_rl_mg.data.columns import Messages
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.inference.requests import Completion
@@ -38,7 +38,7 @@ class Sample:
         self.extend(completion, between)
         self.messages.append({"role": "assistant", "content": text})
 
-    def joined(self, name: Literal["logprobs", "versions", "kept_ids"]) -> np.ndarray:
+    def joined(self, name: Literal["logprobs", "versions"]) -> np.ndarray:
         """A field of its completions, for each response token."""
         return np.concatenate([getattr(completion, name) for completion in self.completions])
 
@@ -58,21 +58,22 @@ class Sample:
             mask[start : start + len(completion.ids)] = True
         return mask
 
-    @property
-    def routes(self) -> np.ndarray:
-        """[tokens, layers, top-k], each from the turn that first computed it.
+    def turns(self, name: Literal["kept_ids", "routes"]) -> list[Array]:
+        """A large field of each of its completions."""
+        return [getattr(completion, name) for completion in self.completions]
 
-        A turn reports all of its context again. With turns that report 5 and 9 tokens, tokens 0 to 4 are from the
-        first, and 5 to 8 from the second. Token 9 is the last, which nothing computes: it repeats token 8.
+    def routes_after_prompt(self) -> list[Stretch]:
+        """Each token's, from the turn that first computed it.
+
+        A turn reports all of its context again. With a prompt of 3, and turns that report 5 and 9 tokens, tokens 3 and
+        4 are from the first, and 5 to 8 from the second. Token 9 is the last, which nothing computes: it repeats 8.
         """
-        parts = []
-        known = 0
-        for completion in self.completions:
-            assert completion.routes is not None
-            parts.append(completion.routes[known:])
-            known = len(completion.routes)
-        routes = np.concatenate(parts)
-        return np.concatenate([routes, routes[-1:]]).astype(np.int16)
+        stretches = []
+        known = len(self.prompt_ids)
+        for routes in self.turns("routes"):
+            stretches.append(Stretch(routes, known, len(routes)))
+            known = len(routes)
+        return [*stretches, Stretch(routes, known - 1, known)]
 
 
 @dataclass(frozen=True)
@@ -84,39 +85,39 @@ class StepSamples:
 def to_batch(samples: list[Sample], version: int) -> Batch:
     """`version` is that of the policy which will train on it."""
     first = samples[0].completions[0]
-    per_token = {}
+    per_token: dict[str, Field] = {}
     if first.versions is not None:  # a demonstration has none
         per_token["generator_logprobs"] = _join([sample.joined("logprobs") for sample in samples])
         per_token["lags"] = version - _join([sample.joined("versions") for sample in samples])
     if first.kept_ids is not None:
-        per_token["kept_ids"] = _join([sample.joined("kept_ids") for sample in samples])
+        kept_ids = [[Stretch.whole(turn) for turn in sample.turns("kept_ids")] for sample in samples]
+        per_token["kept_ids"] = Stretches.of(kept_ids)
     per_sequence = {
         "rewards": torch.tensor([sample.reward or 0 for sample in samples], dtype=torch.float64),
         "finished": torch.tensor([sample.finished for sample in samples]),
     }
-    return Batch(
+    batch = Batch(
         tokens=_join([sample.tokens for sample in samples]),
         is_response=_join([sample.is_response for sample in samples]),
         lengths=torch.tensor([len(sample.tokens) for sample in samples]),
         groups=torch.tensor([sample.prompt.position for sample in samples]),
-        per_token=per_token,
         per_sequence=per_sequence,
-        routes=None if first.routes is None else _join(_routes(samples)),
+        routes=None if first.routes is None else _routes(samples),
     )
+    return batch.with_token_fields(**per_token)
 
 
 def _join(parts: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(parts))
 
 
-def _routes(samples: list[Sample]) -> list[np.ndarray]:
+def _routes(samples: list[Sample]) -> Stretches:
     """A prompt has one route, its first sample's, whether or not the trainer computes it once."""
-    prompt_routes: dict[tuple[int, bytes], np.ndarray] = {}
-    all_routes = []
+    prompt_routes: dict[tuple[int, bytes], Stretch] = {}
+    by_sequence = []
     for sample in samples:
-        routes = sample.routes
-        length = len(sample.prompt_ids)
         prompt = (sample.prompt.position, sample.prompt_ids.tobytes())
-        routes[:length] = prompt_routes.setdefault(prompt, routes[:length])
-        all_routes.append(routes)
-    return all_routes
+        if prompt not in prompt_routes:
+            prompt_routes[prompt] = Stretch(sample.turns("routes")[0], 0, len(sample.prompt_ids))
+        by_sequence.append([prompt_routes[prompt], *sample.routes_after_prompt()])
+    return Stretches.of(by_sequence, np.int16)

@@ -45,9 +45,8 @@ class Models:
             return batch
         vocab_size = min(self.policy.shape.vocab_size, self.teacher.shape.vocab_size)  # any more rows are padding
         count = min(self.policy.recipe.algorithm.distill_top_k, vocab_size)
-        scores = self.teacher.scores(batch, top_logprobs=count, vocab_size=vocab_size, kept_ids=None)
-        assert scores.top_ids is not None and scores.top_logprobs is not None
-        return batch.with_token_fields(top_ids=scores.top_ids.int(), teacher_logprobs=scores.top_logprobs)
+        top_ids, logprobs = self.teacher.stored_top_logprobs(batch, count, vocab_size)
+        return batch.with_token_fields(top_ids=top_ids, teacher_logprobs=logprobs)
 
 
 @contextmanager
