@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO
 from unittest.mock import patch
 
 import torch
@@ -43,7 +43,14 @@ class _PlainData(pickle.Unpickler):
 
 @contextmanager
 def running_no_code() -> Iterator[None]:
-    restricted = SimpleNamespace(load=lambda file: _PlainData(file).load())
+    indexes: dict[str, Any] = {}  # Megatron asks for one twice, and a large model's takes seconds
+
+    def load(file: BinaryIO) -> Any:
+        if file.name not in indexes:
+            indexes[file.name] = _PlainData(file).load()
+        return indexes[file.name]
+
+    restricted = SimpleNamespace(load=load)
     with patch.object(filesystem, "pickle", restricted), patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
         os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
         yield

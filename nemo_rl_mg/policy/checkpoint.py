@@ -1,7 +1,11 @@
-"""The weights and the optimizer's state, in Megatron's distributed format, which any layout can read."""
+"""The weights and the optimizer's state, in Megatron's distributed format, which any layout can read.
+
+Each rank copies, writes and reads only its own share.
+"""
 
 import shutil
-from collections.abc import Callable, Container
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,20 +13,15 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.mapping import apply_factories
+from torch import Tensor
 
-from nemo_rl_mg.compat.megatron_saving import snapshot
 from nemo_rl_mg.compat.torch_checkpoints import running_no_code
 from nemo_rl_mg.errors import RunError
-from nemo_rl_mg.policy import manifest
+from nemo_rl_mg.policy import chunk_writer, manifest
+from nemo_rl_mg.policy.chunk_reader import ChunkReader
+from nemo_rl_mg.policy.chunk_writer import Chunk, Written
 from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
-
-# The two norms inside latent attention are modules in the portable spec, and parts of the next linear layer in
-# Transformer Engine's. A checkpoint has the names of the spec that wrote it. Every other weight has one name.
-SYNONYMS = [
-    ("q_layernorm.weight", "linear_q_up_proj.layer_norm_weight"),
-    ("kv_layernorm.weight", "linear_kv_up_proj.layer_norm_weight"),
-]
 
 
 class Saver:
@@ -36,10 +35,11 @@ class Saver:
         self._writing: Future[None] | None = None
 
     def start(self, folder: Path) -> None:
-        write = snapshot(self._optimizer.to_save(is_loading=False), folder, self._group)
-        self._writing = self._thread.submit(
-            self._write, write, folder, self._optimizer.updates, self._optimizer.adam_steps()
-        )
+        share = self._optimizer.checkpoint_share()
+        apply_factories(share)
+        copies = chunk_writer.snapshot(nested_values(share))
+        counts = {"updates": self._optimizer.updates, "adam_steps": self._optimizer.adam_steps()}
+        self._writing = self._thread.submit(self._write, folder, copies, counts)
 
     def finish(self, wait: bool) -> None:
         """Raises the writer's error, if it has had one."""
@@ -50,56 +50,54 @@ class Saver:
             self._writing = None  # first, so that an error is raised only once
             writing.result()
 
-    def _write(self, write: Callable[[], object], folder: Path, updates: int, adam_steps: int) -> None:
-        try:
-            write()
-        except dist.checkpoint.CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            free = shutil.disk_usage(folder).free
-            raise RunError(f"Writing {folder} failed, with {free / 2**30:.1f} GiB free on its disk: {cause}") from None
-        checksums = self._gather_checksums(folder)
-        if dist.get_rank() == 0:
-            manifest.write(folder, checksums, updates=updates, adam_steps=adam_steps)
-
-    def _gather_checksums(self, folder: Path) -> dict[str, str]:
-        """Of every file. Each rank reads those that it wrote."""
+    def _write(self, folder: Path, copies: deque[tuple[Chunk, Tensor]], counts: dict[str, int]) -> None:
         rank = dist.get_rank()
-        names = [file.name for file in folder.glob(f"__{rank}_*.distcp")]
-        if rank == 0:
-            names += [".metadata", "metadata.json"]
-        own = {name: manifest.checksum(folder / name) for name in names}
 
-        by_rank: list[dict[str, str]] = [{} for _ in range(dist.get_world_size())]
-        dist.all_gather_object(by_rank, own, self._group)
-        checksums: dict[str, str] = {}
-        for of_rank in by_rank:
-            checksums |= of_rank
-        return checksums
+        def write_own_file() -> tuple[Written, str]:
+            folder.mkdir(parents=True, exist_ok=True)
+            written = chunk_writer.write_chunks(folder, rank, copies)
+            return written, manifest.checksum(folder / written.file)
+
+        own = self._on_all_ranks(folder, write_own_file)
+        by_rank = [own] * dist.get_world_size()
+        dist.gather_object(own, by_rank if rank == 0 else None, group=self._group, group_dst=0)
+
+        def write_index_and_manifest() -> None:
+            if rank == 0:
+                chunk_writer.write_index(folder, [written for written, _ in by_rank])
+                checksums = {written.file: checksum for written, checksum in by_rank}
+                checksums |= {name: manifest.checksum(folder / name) for name in chunk_writer.INDEX_FILES}
+                manifest.write(folder, checksums, **counts)
+
+        self._on_all_ranks(folder, write_index_and_manifest)
+
+    def _on_all_ranks[Result](self, folder: Path, write: Callable[[], Result]) -> Result:
+        """If it fails on one rank, it does on all. The others would otherwise wait for that one."""
+        problem = None
+        try:
+            result = write()
+        except Exception as error:
+            # When `torch.save` can't write, the system's error is only the context of the one that it raises.
+            problem = str(error.__context__ or error)
+        problems: list[str | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(problems, problem, self._group)
+        for problem in problems:
+            if problem is not None:
+                free = shutil.disk_usage(folder if folder.exists() else folder.parent).free
+                raise RunError(f"Writing {folder} failed, with {free / 2**30:.1f} GiB free on its disk: {problem}")
+        return result
 
 
 @torch.no_grad()
 def load(folder: Path, optimizer: Optimizer) -> None:
-    wanted = optimizer.to_save(is_loading=True)
-    optimizer.restore(read(folder, wanted))
+    optimizer.finish_load(read(folder, optimizer.checkpoint_share()))
     counts = manifest.read(folder)
     optimizer.updates = counts["updates"]
     optimizer.set_adam_steps(counts["adam_steps"])
 
 
 def read(folder: Path, wanted: StateDict) -> StateDict:
-    """`wanted` says which part of each tensor this rank takes. The result has the same keys."""
+    """`wanted` says which part of each tensor this rank takes. The result has the same keys. It takes no collective."""
     with running_no_code():
-        stored_keys = dist_checkpointing.load_tensors_metadata(str(folder))
-        for tensor in nested_values(wanted):
-            if isinstance(tensor, ShardedTensor):
-                tensor.key = _as_stored(tensor.key, stored_keys)
-        return dict(dist_checkpointing.load(wanted, str(folder)))
-
-
-def _as_stored(key: str, stored_keys: Container[str]) -> str:
-    """The other layer spec's key for this tensor, if the checkpoint has that, and else this one."""
-    for portable, transformer_engine in SYNONYMS:
-        for synonym in (key.replace(portable, transformer_engine), key.replace(transformer_engine, portable)):
-            if synonym in stored_keys:
-                return synonym
-    return key
+        # Megatron's check would send every rank's list of tensors to every rank. The reader has its own.
+        return dict(dist_checkpointing.load(wanted, str(folder), ChunkReader(), validate_access_integrity=False))

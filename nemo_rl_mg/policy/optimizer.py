@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections import defaultdict
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,8 +19,9 @@ from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.experts import Read
-from nemo_rl_mg.models.model import Model, checkpoint_metadata
+from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy.host_state import HostState
+from nemo_rl_mg.policy.shares import Entry, share_of
 
 StateDict = dict[str, Any]  # Megatron's nested mapping, of sharded tensors or of their loaded values
 
@@ -117,20 +119,39 @@ class Optimizer:
             for group in part.param_groups:
                 group["step"] = steps
 
-    def to_save(self, is_loading: bool) -> StateDict:
-        """This rank's part of a checkpoint."""
-        weights = self.model.sharded_weights()
-        state = {}
-        for index, part in enumerate(self.parts):
+    def checkpoint_share(self) -> StateDict:
+        """Views of this rank's share of a checkpoint, for a save to copy or a load to fill.
+
+        Under "shares" is what it owns of each trained weight and its state. The rest, such as a frozen router, is small
+        and whole.
+        """
+        trained = set(self.weights(trained=True))
+        entries = {}
+        whole: dict[int, dict[str, Entry]] = defaultdict(dict)
+        for index, of_chunk in self.model.sharded_weights().items():
+            for name, entry in of_chunk.items():
+                if entry.data in trained:
+                    entries[entry.data] = entry
+                else:
+                    whole[index][name] = entry
+
+        shares = []
+        for part in self.parts:
             if not part.optimizer.state:  # it has not stepped yet
                 _allocate_moments(part)
-            state[index] = part.sharded_param_state_fully_reshardable(weights, is_loading, checkpoint_metadata())
-        return {"model": weights, "optimizer": state}
+            for weight in part.model_param_gbuf_map:  # those of which this rank owns a stretch
+                stretch = part._get_model_param_range_map(weight)["param"]
+                values = weight.detach().view(-1)[stretch.start : stretch.end]
+                state = part._get_main_param_and_optimizer_states(weight)
+                state.pop("step", None)  # the manifest has the count
+                shares += share_of(entries[weight], stretch.start, values, state)
+        return {"shares": shares, "whole": dict(whole)}
 
-    def restore(self, loaded: StateDict) -> None:
-        self.model.restore(loaded["model"])
-        for index, part in enumerate(self.parts):
-            part.load_parameter_state_from_fully_reshardable(loaded["optimizer"][index])
+    def finish_load(self, loaded: StateDict) -> None:
+        """After `checkpoint_share` has been filled. As after a step, the ranks gather each other's weights."""
+        self.model.restore(loaded.get("whole", {}))
+        self._is_gathered = False
+        self.finish_parameter_sync()
 
     def _clip_gradients(self, norm: float) -> None:
         for part in self.parts:

@@ -1,11 +1,9 @@
 """Megatron's FSDP: each data-parallel rank keeps a flat slice of every weight, gradient and moment."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -16,25 +14,11 @@ from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local, new_moments
 from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
-
-
-@dataclass(frozen=True)
-class _SavedTensor:
-    """One tensor of a checkpoint: a parameter's weight, its float32 master weight, or one of its moments."""
-
-    name: str  # in the state dict
-    key: str  # in the checkpoint's files
-    entry: ShardedTensor | ShardedTensorFactory  # the parameter's own, which says how it lies in a checkpoint
-    local_slice: Tensor  # this rank's
-    owner: int  # the rank of the parameter's data-parallel group that writes and reads it whole
-
-    @property
-    def parameter(self) -> Tensor:
-        return self.entry.data
+from nemo_rl_mg.policy.shares import share_of
 
 
 class ShardedOptimizer(Optimizer):
-    """Its checkpoints have the same whole tensors as any layout's. The ranks take turns to write and read them."""
+    """Its checkpoints have the same whole tensors as any layout's."""
 
     def step(self) -> dict[str, float]:
         metrics = super().step()
@@ -64,47 +48,22 @@ class ShardedOptimizer(Optimizer):
     def gradients(self) -> list[Tensor]:
         return [group.main_grad_buffer.data for group in self._buffers.parameter_groups if group.main_grad_buffer]
 
-    def to_save(self, is_loading: bool) -> StateDict:
-        unsharded = {name: entry for name, entry in self._entries.items() if entry.data not in self._masters}
-        saved: StateDict = {"buffers": unsharded}
-        for tensor in self._saved_tensors():
-            # Every rank takes part in gathering a tensor, and only its owner keeps it.
-            whole = None if is_loading else self._whole(tensor.parameter, tensor.local_slice)
-            if tensor.owner != self._group(tensor.parameter).rank():
-                continue
-            dtype = tensor.local_slice.dtype
-            data = torch.empty(tensor.parameter.shape, dtype=dtype) if whole is None else whole.cpu()
-            # Megatron writes only the replica whose id is 0.
-            changes: dict[str, Any] = {"key": tensor.key, "data": data, "replica_id": (0, 0, 0)}
-            if isinstance(tensor.entry, ShardedTensor):  # a factory has no dtype
-                changes["dtype"] = dtype
-            saved[tensor.name] = replace(tensor.entry, **changes)
-        return saved
-
-    def restore(self, loaded: StateDict) -> None:
-        for name, values in loaded.get("buffers", {}).items():
-            self._entries[name].data.copy_(values)
-        for tensor in self._saved_tensors():
-            whole = torch.empty(tensor.parameter.numel(), dtype=tensor.local_slice.dtype, device=self._device)
-            if tensor.name in loaded:  # only on its owner
-                whole.copy_(loaded[tensor.name].flatten())
-            dist.broadcast(whole, group=self._group(tensor.parameter), group_src=tensor.owner)
-            local_range = self._masters[tensor.parameter].megatron_fsdp_slice
-            tensor.local_slice.copy_(whole[local_range].view_as(tensor.local_slice))
-
-    def _saved_tensors(self) -> list[_SavedTensor]:
-        """In the same order on every rank, since each takes a collective."""
-        sharded = {name: entry for name, entry in self._entries.items() if entry.data in self._masters}
-        tensors = []
-        for number, (name, entry) in enumerate(sharded.items()):
+    def checkpoint_share(self) -> StateDict:
+        shares = []
+        whole = {}  # the modules' buffers
+        for name, entry in self._entries.items():
             parameter = entry.data
-            owner = number % self._group(parameter).size()
-            tensors.append(_SavedTensor(name, entry.key, entry, self._slice(parameter), owner))
-            if parameter.requires_grad:
-                for kind, local_slice in self._optimizer_state(parameter).items():
-                    prefix = f"optimizer.state.{kind}."
-                    tensors.append(_SavedTensor(prefix + name, prefix + entry.key, entry, local_slice, owner))
-        return tensors
+            if parameter in self._masters:
+                values, start = self.shard_of(parameter)
+                state = self._optimizer_state(parameter) if parameter.requires_grad else {}
+                shares += share_of(entry, start, values, state)
+            else:
+                whole[name] = entry
+        return {"shares": shares, "whole": whole}
+
+    def finish_load(self, loaded: StateDict) -> None:
+        for name, values in loaded.get("whole", {}).items():
+            self._entries[name].data.copy_(values)
 
     def _optimizer_state(self, parameter: Tensor) -> dict[str, Tensor]:
         """This rank's slices of the master weight and the moments, by Megatron's names for them."""
@@ -112,7 +71,8 @@ class ShardedOptimizer(Optimizer):
         state = self.parts[0].optimizer.state
         if not state[master]:  # it has not stepped yet
             state[master] = new_moments(master, self._device)
-        return {"param": local(master), **state[master]}
+        slices = {"param": local(master), **state[master]}
+        return {kind: values.detach().view(-1) for kind, values in slices.items()}
 
     def _weight_buffer(self, parameter: Tensor) -> Any:
         group_number = self._buffers.param_to_param_group[parameter]

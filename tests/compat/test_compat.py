@@ -15,7 +15,7 @@ BRIDGE = "megatron/bridge/"
 VLLM_MOE = "vllm/model_executor/layers/fused_moe/"
 
 # The modules that another file of this folder runs with and without their patch, and those that patch nothing.
-RUN_BOTH_WAYS = {"megatron_adam", "megatron_ddp", "megatron_saving"}
+RUN_BOTH_WAYS = {"megatron_adam", "megatron_ddp"}
 NO_PATCH = {"__init__", "cache"}
 
 FAULTS = {

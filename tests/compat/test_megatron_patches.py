@@ -144,28 +144,6 @@ def test_only_our_adam_goes_on_from_a_checkpoint_as_if_it_had_not_stopped(small_
         run_ranks(1, with_torchs_adam)
 
 
-def test_a_snapshot_keeps_its_values_where_megatron_cannot_save_in_the_background(tmp_path):
-    def save_and_load():
-        from megatron.core import dist_checkpointing
-
-        from nemo_rl_mg.compat.megatron_saving import snapshot
-
-        def sharded(tensor):
-            return {"weight": dist_checkpointing.ShardedTensor.from_rank_offsets("weight", tensor)}
-
-        weight = torch.ones(3)
-        write = snapshot(sharded(weight), tmp_path / "ours", None)
-        weight.add_(1)  # training goes on
-        write()
-        with pytest.raises(ModuleNotFoundError, match="nvidia-resiliency-ext"):
-            dist_checkpointing.save(sharded(weight), str(tmp_path / "megatron"), async_sharded_save=True)
-        return dist_checkpointing.load(sharded(torch.zeros(3)), str(tmp_path / "ours"))["weight"].tolist()
-
-    (tmp_path / "ours").mkdir()
-    (tmp_path / "megatron").mkdir()
-    assert run_ranks(1, save_and_load) == [[1, 1, 1]]
-
-
 def test_a_weight_that_is_read_without_a_call_is_stale_until_it_is_waited_for():
     def read_twice():
         from megatron.core import parallel_state
