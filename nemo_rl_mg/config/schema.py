@@ -54,6 +54,8 @@ class Cluster(Section):
     """GPUs; processes on CPU."""
     device_memory_gib: Positive = 80.0
     """Of each GPU, for `plan` and for the warning that a run won't fit."""
+    host_memory_gib: Positive = 1536.0
+    """Likewise, of each node's own memory."""
     address: Text | None = None
     """A running Ray cluster, as `host:port`. Without one, Ray starts inside the run, on loopback."""
     heartbeat_seconds: Positive = 120.0

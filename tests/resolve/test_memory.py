@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.resolve.memory import buffers
@@ -105,6 +106,26 @@ def test_a_fully_sharded_rank_holds_half_of_the_weights_at_rest(small_model):
     plan = make_plan(recipe)
     assert plan.devices[0]["train"]["weights"] == pytest.approx(plan.parameters, rel=0.001)
     assert run_ranks(2, at_rest) == pytest.approx([plan.parameters] * 2, rel=0.02)
+
+
+@pytest.mark.parametrize("changes", ["", "model.lora.rank=4", "model.freeze_router=true"])
+def test_a_checkpoint_has_the_bytes_that_were_planned(small_model, tmp_path, changes):
+    recipe = recipe_for(small_model("qwen3_moe"), f"data=2 expert=2 {BF16} {changes}")
+
+    def save():
+        from nemo_rl_mg.policy.checkpoint import Saver
+
+        rank = Rank(recipe)
+        saver = Saver(rank.worker.optimizer)
+        saver.start(tmp_path)
+        saver.finish(wait=True)
+
+    run_ranks(2, save)
+    stored = FileSystemReader(tmp_path).read_metadata().state_dict_metadata.values()
+    tensors = [entry for entry in stored if isinstance(entry, TensorStorageMetadata)]
+    assert make_plan(recipe).checkpoint_bytes == sum(
+        entry.size.numel() * entry.properties.dtype.itemsize for entry in tensors
+    )
 
 
 def test_large_buffers_are_cut_into_buckets_as_megatron_cuts_them():

@@ -35,6 +35,16 @@ runs:
     overrides: [train.steps=30]
     gates: [*loose_error]
     has_run: false
+  qwen3-235ba22b-16n8g:
+    recipe: grpo-qwen3-235ba22b-16n8g
+    overrides: [train.steps=10]
+    gates: [*loose_error]
+    has_run: false
+  deepseek-v3-64n8g:  # it needs a bfloat16 copy as model.name
+    recipe: grpo-deepseek-v3-64n8g
+    overrides: [train.steps=10]
+    gates: [*loose_error]
+    has_run: false
   llama3.2-1b-sampling:
     recipe: grpo-llama3.2-1b-1n8g-sampling
     gates:

@@ -4,17 +4,21 @@ import json
 from typing import Any
 
 from nemo_rl_mg.commands.plan.layouts import Overrides, layouts_that_fit
+from nemo_rl_mg.commands.plan.rules import engine_objections, trainer_objections
 from nemo_rl_mg.config import Recipe
+from nemo_rl_mg.config.roles import recipe_of
+from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.layout import describe
-from nemo_rl_mg.resolve.memory.model import ASSUMED_PROMPT_TOKENS
 from nemo_rl_mg.resolve.memory.phases import Phases
-from nemo_rl_mg.resolve.memory.plan import GIB, Plan, make_plan
+from nemo_rl_mg.resolve.memory.plan import Plan, make_plan
+from nemo_rl_mg.resolve.memory.state import GIB
+from nemo_rl_mg.resolve.memory.step import ASSUMED_PROMPT_TOKENS
 from nemo_rl_mg.resolve.recipe import resolve
 
 
 def answer(recipe: Recipe, as_json: bool) -> str:
     plan = make_plan(resolve(recipe, here=False))
-    layouts = [] if plan.fits else layouts_that_fit(recipe)
+    layouts = [] if plan.fits else layouts_that_fit(recipe, spares_hosts=not plan.fits_hosts)
     return json.dumps(_as_data(plan, layouts)) if as_json else _as_text(plan, layouts)
 
 
@@ -29,7 +33,12 @@ def _as_data(plan: Plan, layouts: list[Overrides]) -> dict[str, Any]:
         "fits": plan.fits,
         "peak_bytes": plan.peak,
         "device_memory_gib": plan.recipe.cluster.device_memory_gib,
+        "host_peak_bytes": plan.host_peak,
+        "host_memory_gib": plan.recipe.cluster.host_memory_gib,
+        "sync_busiest_link_bytes": plan.sync_link_bytes,
+        "checkpoint_bytes": plan.checkpoint_bytes,
         "engine_sequences": plan.sequences,
+        "warnings": _warnings(plan),
         "layouts_that_fit": layouts,
         "estimated": sorted(names - set(plan.exact)),
         "devices": plan.devices,
@@ -51,14 +60,35 @@ def _as_text(plan: Plan, layouts: list[Overrides]) -> str:
     ]
     if plan.sequences and recipe.generates:
         lines.append(f"An engine's cache holds {plan.sequences:,} sequences of {plan.sequence_tokens:,} tokens.")
+    if plan.sync_link_bytes:
+        lines.append(f"A weight sync is predicted to put {_size(plan.sync_link_bytes)} on its busiest link.")
+    lines.append(f"A checkpoint takes {_size(plan.checkpoint_bytes)} on disk.")
     if recipe.data.max_prompt_tokens is None:
         lines.append(f"Prompts are taken to have up to {ASSUMED_PROMPT_TOKENS:,} tokens. Set data.max_prompt_tokens.")
+    lines += [f"Warning: {warning}" for warning in _warnings(plan)]
     lines.append(plan.verdict())
     if not plan.fits:
-        lines.append("It would with any of:" if layouts else "No layout would. It needs more devices, or fewer tokens.")
+        lines.append("It would with any of:" if layouts else _what_is_lacking(plan))
     for overrides in layouts:
         lines.append("  " + " ".join(overrides))
     return "\n".join(lines)
+
+
+def _warnings(plan: Plan) -> list[str]:
+    """Why the recipe would be slow, or would not train as it is."""
+    recipe = plan.recipe
+    warnings = list(trainer_objections(recipe))
+    if plan.sequences:  # or the verdict says it
+        warnings += engine_objections(recipe)
+    for name in dict.fromkeys(recipe_of(role, recipe).model.name for role in recipe.roles):
+        if notice := hub.quantisation_notice(name):
+            warnings.append(notice)
+    return warnings
+
+
+def _what_is_lacking(plan: Plan) -> str:
+    lacking = "more nodes, or more memory on each" if plan.fits_devices else "more devices, or fewer tokens"
+    return f"No layout would. Only those that are reasonable to run were tried. It needs {lacking}."
 
 
 def _table(kind: str, places: list[Phases], exact: tuple[str, ...], first: int = 0) -> list[str]:
@@ -93,6 +123,10 @@ def _part_names(phases: Phases) -> list[str]:
 
 def _row(label: str, cells: list[str]) -> str:
     return f"{label:18}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def _size(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
 
 
 def _in_gib(size: int) -> str:

@@ -95,6 +95,9 @@ class Rehearsal:
         shown = map(printable, text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
         self._notes += [f"Not checked: {what}." for what in unchecked]
+        for role in self._recipe.roles:
+            if notice := hub.quantisation_notice(recipe_of(role, self._recipe).model.name):
+                self._notes.append(notice)
         answer = inputs.chat.decode(prompt.turns[0]) if prompt.turns else prompt.example.answer
         return f"{len(inputs.train.dataset):,} rows. The first answer is {answer!r:.40}."
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 # Values of config.json that Megatron's model would otherwise ignore, in any family.
 COMMON: dict[str, tuple[Any, ...]] = {
-    "quantization_config": (),
     "final_logit_softcapping": (),
     "logit_scale": (1,),
     "logits_scaling": (1,),
@@ -32,6 +31,8 @@ class Family:
     """The values that keys of config.json may have, besides null. The keys of its RoPE block count as its own."""
     megatron: Callable[["PreTrainedConfig"], dict[str, Any]] = lambda config: {}
     """Megatron options that the bridge leaves out, given the `transformers` config."""
+    has_embeddings_on_every_engine_stage: bool = False
+    """vLLM's model builds the embedding and the output layer on every pipeline stage, though it uses each on one."""
     is_tested: bool = True
 
 

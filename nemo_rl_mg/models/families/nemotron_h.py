@@ -33,4 +33,5 @@ FAMILY = Family(
         "norm_topk_prob": (True,),
         "sliding_window": (),
     },
+    has_embeddings_on_every_engine_stage=True,
 )

@@ -6,5 +6,6 @@ FAMILY = Family(
         "use_sliding_window": (False,),
         "decoder_sparse_step": (1,),
         "mlp_only_layers": ([],),
-    }
+    },
+    has_embeddings_on_every_engine_stage=True,
 )

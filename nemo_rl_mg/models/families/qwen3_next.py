@@ -32,4 +32,5 @@ FAMILY = Family(
         "norm_topk_prob": (True,),
     },
     megatron=megatron_options,
+    has_embeddings_on_every_engine_stage=True,
 )

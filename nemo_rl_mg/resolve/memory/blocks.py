@@ -3,8 +3,10 @@
 The order counts, because it decides which data-parallel rank has a weight's optimizer state.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 Config = dict[str, Any]  # a model's config.json
@@ -17,8 +19,13 @@ class Weight:
     rows: int
     columns: int = 1
     split: Literal["rows", "columns"] | None = None  # between the tensor-parallel ranks
-    kind: str = ""  # one of LoRA's targets, "router" or "embedding"
+    kind: str = ""  # one of LoRA's targets, "router", "embedding" or "convolution"
     is_float32: bool = False
+    # The rest is where an engine splits it less than the trainer does.
+    grouped_rows: int = 0  # those of key-value heads, or of Mamba's groups...
+    groups: int = 1  # ...which are copied once there are more ranks than this
+    is_whole_in_engine: bool = False
+    is_shared_expert: bool = False
 
     @property
     def size(self) -> int:
@@ -32,6 +39,10 @@ class Block:
     kv_cache: int = 0  # values that a token has in the generator's cache...
     kv_heads: int = 1  # ...which can be split this many ways
     recurrent_state: int = 0  # float32 values that a sequence has there
+
+    @cached_property
+    def weight_counts(self) -> Counter[Weight]:
+        return Counter(self.weights)
 
     def weights_on_a_rank(self, expert_parallel: int) -> tuple[Weight, ...]:
         """With only one expert-parallel rank's experts. All the experts' weights are next to each other."""
@@ -98,9 +109,9 @@ def _attention(config: Config) -> Block:
     weights = [Weight(hidden, query_size, "columns", "attention")]  # linear_proj
     if config.get("attention_bias"):
         weights.append(Weight(hidden))
-    weights.append(Weight(qkv_size, hidden, "rows", "attention"))  # linear_qkv
+    weights.append(Weight(qkv_size, hidden, "rows", "attention", grouped_rows=kv_size, groups=kv_heads))  # linear_qkv
     if config.get("attention_bias") or model_type == "qwen2":
-        weights.append(Weight(qkv_size, split="rows"))
+        weights.append(Weight(qkv_size, split="rows", grouped_rows=kv_size, groups=kv_heads))
     weights.append(Weight(hidden))  # the input's norm
     if model_type.startswith("qwen3"):
         weights += [Weight(head_dim), Weight(head_dim)]  # q_layernorm and k_layernorm
@@ -124,11 +135,11 @@ def _latent_attention(config: Config) -> Block:
         Weight(hidden, value_size, "columns", "attention"),  # linear_proj
     ]
     if query_rank:
-        weights.append(Weight(query_rank, hidden, "rows"))  # linear_q_down_proj
+        weights.append(Weight(query_rank, hidden, "rows", is_whole_in_engine=True))  # linear_q_down_proj
         weights.append(Weight(query_size, query_rank, "rows", "attention"))  # linear_q_up_proj
     else:
         weights.append(Weight(query_size, hidden, "rows", "attention"))  # linear_q_proj
-    weights.append(Weight(kv_rank + rope_dim, hidden, "rows"))  # linear_kv_down_proj
+    weights.append(Weight(kv_rank + rope_dim, hidden, "rows", is_whole_in_engine=True))  # linear_kv_down_proj
     weights.append(Weight(heads * nope_dim + value_size, kv_rank, "rows", "attention"))  # linear_kv_up_proj
     if query_rank:
         weights.append(Weight(query_rank))  # q_layernorm
@@ -143,14 +154,16 @@ def _mamba(config: Config) -> Block:
     heads = config["mamba_num_heads"]
     state_size = config["ssm_state_size"]
     inner = heads * config["mamba_head_dim"]
-    conv_dim = inner + 2 * config["n_groups"] * state_size  # x, B and C
+    groups = config["n_groups"]
+    grouped = 2 * groups * state_size  # B and C
+    conv_dim = inner + grouped
     weights = (
-        Weight(conv_dim, MAMBA_CONV_WIDTH, "rows"),  # the convolution
-        Weight(conv_dim, split="rows"),  # its bias
+        Weight(conv_dim, MAMBA_CONV_WIDTH, "rows", "convolution", grouped_rows=grouped, groups=groups),
+        Weight(conv_dim, split="rows", grouped_rows=grouped, groups=groups),  # its bias
         Weight(heads, split="rows"),  # dt_bias
         Weight(heads, split="rows", is_float32=True),  # A_log
         Weight(heads, split="rows", is_float32=True),  # D
-        Weight(inner + conv_dim + heads, hidden, "rows", "mamba"),  # in_proj
+        Weight(inner + conv_dim + heads, hidden, "rows", "mamba", grouped_rows=grouped, groups=groups),  # in_proj
         Weight(hidden),  # the input's norm
         Weight(inner, split="rows"),  # the output's norm
         Weight(hidden, inner, "columns"),  # out_proj
@@ -173,7 +186,7 @@ def _delta_net(config: Config) -> Block:
         Weight(heads, split="rows"),  # A_log
         Weight(inner + conv_dim + 2 * heads, hidden, "rows"),  # in_proj
         Weight(hidden),  # the input's norm
-        Weight(conv_dim, conv_width, "rows"),  # the convolution
+        Weight(conv_dim, conv_width, "rows", "convolution"),
         Weight(value_dim),  # out_norm
         Weight(hidden, inner, "columns"),  # out_proj
     )
@@ -212,17 +225,17 @@ def _shared_experts(config: Config, expert_size: int) -> Block:
     gated_size = config.get("shared_expert_intermediate_size")
     if gated_size:
         gate = Block((Weight(config["hidden_size"]),), activations=config["hidden_size"])
-        return gate + _feed_forward(config, gated_size)
+        return gate + _feed_forward(config, gated_size, is_shared_expert=True)
     size = config.get("moe_shared_expert_intermediate_size") or config.get("n_shared_experts", 0) * expert_size
-    return _feed_forward(config, size) if size else Block()
+    return _feed_forward(config, size, is_shared_expert=True) if size else Block()
 
 
-def _feed_forward(config: Config, size: int) -> Block:
+def _feed_forward(config: Config, size: int, is_shared_expert: bool = False) -> Block:
     hidden = config["hidden_size"]
     is_gated = config.get("model_type") != "nemotron_h"
     fc1_size = 2 * size if is_gated else size
-    fc1 = Weight(fc1_size, hidden, "rows", "mlp")
-    fc2 = Weight(hidden, size, "columns", "mlp")
+    fc1 = Weight(fc1_size, hidden, "rows", "mlp", is_shared_expert=is_shared_expert)
+    fc2 = Weight(hidden, size, "columns", "mlp", is_shared_expert=is_shared_expert)
     return Block((fc1, fc2), activations=fc1_size + size)
 
 

@@ -32,13 +32,11 @@ def rank_phases(recipe: ResolvedRecipe, models: dict[Role, Parts], is_colocated:
 
 def _on_device(held: Parts, offload: bool) -> Phases:
     state = _only(held, *STATE)
-    phases = {}
-    if held["whole_weights"]:  # they are read before they are sharded
-        phases["load"] = Parts(weights=held["whole_weights"])
-    phases["generate"] = Parts() if offload else state
-    phases["sync"] = _only(held, "weights") if offload else state
-    phases["train"] = state + _only(held, "activations", "workspace")
-    return phases
+    return {
+        "generate": Parts() if offload else state,
+        "sync": _only(held, "weights") if offload else state,
+        "train": state + _only(held, "activations", "workspace"),
+    }
 
 
 def _on_host(held: Parts, offload: bool) -> Phases:
@@ -46,17 +44,9 @@ def _on_host(held: Parts, offload: bool) -> Phases:
     if offload:
         always += _only(held, "weights", "optimizer")  # their pinned buffers are kept
     gradients = held["optimizer_on_host"] // 3  # one value, for a master weight and two moments
-
-    # Each rank gathers the optimizer's state, and a copy of its share waits to be written.
-    checkpoint = held["gathered"] + held["optimizer"] + held["optimizer_on_host"]
-    if held["gathered"]:  # a model that is not trained is not saved
-        checkpoint += held["weights"]
-    return {
-        "generate": always,
-        "sync": always,
-        "train": always + Parts(gradients=gradients),
-        "save": always + Parts(checkpoint=checkpoint),
-    }
+    training = always + Parts(gradients=gradients)
+    # A copy of the rank's share waits to be written, while training goes on.
+    return {"generate": always, "sync": always, "train": training, "save": training + _only(held, "checkpoint")}
 
 
 def _add_model(phases: Phases, role: Role, own: Phases) -> None:

@@ -1,21 +1,23 @@
 """What each device and host holds in each phase of a step."""
 
 import logging
-import math
+import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.resolve.memory.architecture import architecture_of
+from nemo_rl_mg.resolve.memory.engine import EngineMemory
+from nemo_rl_mg.resolve.memory.hosts import PROCESS_BYTES, host_phases
 from nemo_rl_mg.resolve.memory.model import ModelMemory
 from nemo_rl_mg.resolve.memory.phases import STATE, Phases, rank_phases
-from nemo_rl_mg.resolve.memory.state import Parts
+from nemo_rl_mg.resolve.memory.state import GIB, context_bytes
+from nemo_rl_mg.resolve.memory.step import Step
+from nemo_rl_mg.resolve.memory.sync import busiest_link_bytes
 from nemo_rl_mg.resolve.recipe import resolve_roles
 
 log = logging.getLogger(__name__)
-
-GIB = 2**30
-CONTEXT_BYTES = 2 * GIB  # CUDA's and NCCL's own, in each process on a GPU
-ENGINE_WORKSPACE_BYTES = 4 * GIB  # vLLM's activations and graphs
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Plan:
     hosts: list[Phases]  # also in the phase "save"
     sequences: int  # of the greatest length, that an engine's cache has room for
     sequence_tokens: int
+    sync_link_bytes: int  # on the busiest link, in one weight sync
+    checkpoint_bytes: int
 
     @property
     def exact(self) -> tuple[str, ...]:
@@ -34,46 +38,47 @@ class Plan:
 
     @property
     def peak(self) -> int:
-        return max(parts.total() for device in self.devices for parts in device.values())
+        return _peak(self.devices)
+
+    @property
+    def host_peak(self) -> int:
+        return _peak(self.hosts)
+
+    @property
+    def fits_devices(self) -> bool:
+        return self.sequences > 0 and self.peak <= self.recipe.cluster.device_memory_gib * GIB
+
+    @property
+    def fits_hosts(self) -> bool:
+        return self.host_peak <= self.recipe.cluster.host_memory_gib * GIB
 
     @property
     def fits(self) -> bool:
-        return self.sequences > 0 and self.peak <= self.recipe.cluster.device_memory_gib * GIB
+        return self.fits_devices and self.fits_hosts
 
     def verdict(self) -> str:
-        limit = f"cluster.device_memory_gib, {self.recipe.cluster.device_memory_gib:g}"
-        if not self.sequences:
-            return (
-                f"It does not fit: the engine has no room for {self.sequence_tokens:,} tokens in its share of {limit}."
-            )
-        outcome = "fits" if self.fits else "does not fit"
-        return f"It {outcome}: a device needs {self.peak / GIB:.1f} GiB of {limit}."
-
-
-@dataclass(frozen=True)
-class _EngineMemory:
-    """On one of an engine's devices."""
-
-    generating: Parts
-    syncing: Parts
-    sleeping: Parts
-    without_weights: Parts
-    sequences: int  # that its cache has room for
-
-    def colocated_during(self, phase: str) -> Parts:
-        by_phase = {"generate": self.generating, "sync": self.syncing, "load": self.without_weights}
-        return by_phase.get(phase, self.sleeping)
+        """If it does not fit, only what does not."""
+        cluster = self.recipe.cluster
+        device_limit = f"cluster.device_memory_gib, {cluster.device_memory_gib:g}"
+        if self.sequences:
+            device = f"a device needs {self.peak / GIB:.1f} GiB of {device_limit}"
+        else:
+            device = f"the engine has no room for {self.sequence_tokens:,} tokens in its share of {device_limit}"
+        host = f"a host needs {self.host_peak / GIB:.1f} GiB of cluster.host_memory_gib, {cluster.host_memory_gib:g}"
+        if self.fits:
+            return f"It fits: {device}, and {host}."
+        reasons = [reason for reason, fits in ((device, self.fits_devices), (host, self.fits_hosts)) if not fits]
+        return f"It does not fit: {', and '.join(reasons)}."
 
 
 def make_plan(recipe: ResolvedRecipe) -> Plan:
     recipes = resolve_roles(recipe, here=False)
     models = {role: ModelMemory(own, is_trained=role != "teacher") for role, own in recipes.items()}
     ranks = {role: model.ranks() for role, model in models.items()}
-    policy = models["policy"]
-    engine = _engine_memory(recipe, policy)
-    is_colocated = recipe.generates and not recipe.generation.dedicated_devices
-    bucket_bytes = max(int(recipe.generation.bucket_mib * 2**20), policy.largest_tensor)
-    buckets = Parts(buckets=2 * bucket_bytes)
+    engine = EngineMemory(recipe)
+    engine_phases = [engine.phases(stage) for stage in engine.stages]
+    is_colocated = recipe.generates and recipe.generation.is_colocated
+    sender_buckets = 2 * max(engine.bucket_bytes(stage) for stage in engine.stages)
 
     devices = []
     on_hosts = []
@@ -81,18 +86,39 @@ def make_plan(recipe: ResolvedRecipe) -> Plan:
         held = {role: ranks[role][rank] for role in recipe.roles}
         device, on_host = rank_phases(recipe, held, is_colocated)
         for phase, parts in device.items():
-            parts["overhead"] += _context_bytes(recipe) * len(models)  # each model has a process of its own
+            parts["overhead"] += context_bytes(recipe) * len(models)  # each model has a process of its own
             if is_colocated:
-                parts.update(engine.colocated_during(phase))
+                own_engine = engine_phases[engine.stage_of(rank)]
+                parts.update(own_engine.get(phase, own_engine["asleep"]))
             if phase == "sync":
-                parts.update(buckets + Parts(workspace=2 * policy.largest_tensor))
+                parts["buckets"] += sender_buckets
         devices.append(device)
         on_hosts.append(on_host)
+    for rank in range(recipe.generation.dedicated_devices):
+        devices.append(engine_phases[engine.stage_of(rank)])
 
-    dedicated = {"generate": engine.generating, "sync": engine.generating + buckets, "train": engine.generating}
-    devices += [dedicated] * recipe.generation.dedicated_devices
-    hosts = _sum_by_node(recipe, on_hosts)
-    return Plan(recipe, policy.parameters, devices, hosts, engine.sequences, policy.longest_sequence)
+    return Plan(
+        recipe,
+        parameters=architecture_of(recipe.model.name).parameters(),
+        devices=devices,
+        hosts=host_phases(recipe, on_hosts, devices),
+        sequences=engine.sequences,
+        sequence_tokens=Step(recipe).longest_sequence,
+        sync_link_bytes=busiest_link_bytes(recipe, engine),
+        checkpoint_bytes=sum(model.checkpoint_bytes() for model in models.values()),
+    )
+
+
+def could_fit(recipe: ResolvedRecipe) -> bool:
+    """False if even the mean rank of the policy is too large. A plan visits every rank, and takes far longer."""
+    cluster = recipe.cluster
+    is_colocated = recipe.generates and recipe.generation.is_colocated
+    means = ModelMemory(recipe).mean_ranks()
+    devices, on_hosts = zip(*(rank_phases(recipe, {"policy": held}, is_colocated) for held in means), strict=True)
+    device_bytes = _peak(devices) + context_bytes(recipe)
+    rank_bytes = statistics.mean(phases["save"].total() for phases in on_hosts) + PROCESS_BYTES[cluster.device]
+    host_bytes = rank_bytes * recipe.trainer_ranks / cluster.nodes
+    return device_bytes <= cluster.device_memory_gib * GIB and host_bytes <= cluster.host_memory_gib * GIB
 
 
 def warn_unless_it_fits(recipe: ResolvedRecipe) -> None:
@@ -106,45 +132,5 @@ def warn_unless_it_fits(recipe: ResolvedRecipe) -> None:
         log.warning("%s `nemo-rl-mg plan` says what would.", plan.verdict())
 
 
-def _context_bytes(recipe: ResolvedRecipe) -> int:
-    return CONTEXT_BYTES if recipe.cluster.device == "cuda" else 0
-
-
-def _engine_memory(recipe: ResolvedRecipe, model: ModelMemory) -> _EngineMemory:
-    generation = recipe.generation
-    context = Parts(overhead=_context_bytes(recipe))
-    weights = Parts(engine_weights=model.engine_weights())
-    one_sequence = model.engine_cache()
-    is_vllm_on_gpu = recipe.cluster.device == "cuda" and generation.backend == "vllm"
-
-    if recipe.generates and is_vllm_on_gpu:  # it fills its share with cache
-        workspace = ENGINE_WORKSPACE_BYTES
-        share = generation.memory_share * recipe.cluster.device_memory_gib * GIB
-        room = share - weights.total() - workspace
-        sequences = max(0, int(room // one_sequence.total()))
-    else:  # it holds its part of a step's samples
-        workspace = 0
-        prompts = math.ceil(recipe.train.prompts_per_step * generation.tensor_parallel / recipe.generator_devices)
-        sequences = prompts * generation.samples_per_prompt
-
-    cache = Parts({name: size * sequences for name, size in one_sequence.items()})
-    return _EngineMemory(
-        generating=weights + cache + Parts(workspace=workspace) + context,
-        syncing=weights + context,
-        sleeping=context if is_vllm_on_gpu else weights + context,  # the others keep their weights when they sleep
-        without_weights=context,
-        sequences=sequences,
-    )
-
-
-def _sum_by_node(recipe: ResolvedRecipe, ranks: list[Phases]) -> list[Phases]:
-    """From what each trainer rank keeps on its host. A node that only generates has none of them."""
-    per_node = recipe.cluster.devices_per_node
-    nodes = []
-    for first_rank in range(0, recipe.devices, per_node):
-        node = {phase: Parts() for phase in ranks[0]}
-        for rank in ranks[first_rank : first_rank + per_node]:
-            for phase in node:
-                node[phase] += rank[phase]
-        nodes.append(node)
-    return nodes
+def _peak(places: Iterable[Phases]) -> int:
+    return max(parts.total() for phases in places for parts in phases.values())

@@ -2,20 +2,32 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.resolve.memory import buffers
 from nemo_rl_mg.resolve.memory.blocks import Weight
 
-# Bytes, by what they hold. "gathered" is what a save brings together on the host.
+# Bytes, by what they hold. "checkpoint" is the rank's share of one, which a save copies to the host.
 # Being counters, `a + b` leaves out the parts that are 0, and `a.update(b)` adds and keeps them.
 Parts = Counter[str]
+
+GIB = 2**30
+CONTEXT_BYTES = 2 * GIB  # CUDA's and NCCL's own, in each process on a GPU
 
 # Bytes for each trained value.
 FLOAT32_BYTES = 4  # a gradient, or a master weight
 MOMENTS_BYTES = 8  # Adam's two
 OPTIMIZER_BYTES = FLOAT32_BYTES + MOMENTS_BYTES
+
+
+def dtype_bytes(recipe: ResolvedRecipe) -> int:
+    return 2 if recipe.model.dtype == "bfloat16" else 4
+
+
+def context_bytes(recipe: ResolvedRecipe) -> int:
+    return CONTEXT_BYTES if recipe.cluster.device == "cuda" else 0
 
 
 class _BufferKey(NamedTuple):
@@ -26,21 +38,22 @@ class _BufferKey(NamedTuple):
 
 
 class State:
-    """Each method takes the whole tensors of which a rank has a slice."""
+    """`weights` are the whole tensors of which a rank has a slice. `counts` are of tensors with all their experts."""
 
     def __init__(self, recipe: ResolvedRecipe, is_trained: bool) -> None:
         self._recipe = recipe
         self._is_trained = is_trained
         self.ranks = recipe.trainer_ranks // recipe.parallel.pipeline
-        self.value_bytes = 2 if recipe.model.dtype == "bfloat16" else 4
+        self.value_bytes = dtype_bytes(recipe)
 
     def replicated(self, weights: list[Weight], is_first_stage: bool, is_tied: bool) -> list[Parts]:
         """With DDP and the distributed optimizer: replicas hold the same weights, and share the optimizer's state."""
         parallel = self._recipe.parallel
         frozen_bytes = self._frozen_bytes(weights)
-        ranks = [Parts(weights=frozen_bytes) for _ in range(self.ranks)]
-
         replicas = self.ranks // parallel.tensor
+        saved_bytes = frozen_bytes // replicas if self._saves_frozen_weights else 0
+        ranks = [Parts(weights=frozen_bytes, checkpoint=saved_bytes) for _ in range(self.ranks)]
+
         has_buckets = is_first_stage and parallel.overlap_communication and replicas > 1
         bucket_size = buffers.bucket_size(replicas) if has_buckets else math.inf
         for key, parameters in self._buffers(weights, is_tied).items():
@@ -52,30 +65,62 @@ class State:
             for rank, parts in enumerate(ranks):
                 shard_size = shard_sizes[rank // ranks_per_replica]
                 parts.update(self._parts(buffer_size * key.value_bytes, buffer_size, optimizer_bytes * shard_size))
-                parts["gathered"] += OPTIMIZER_BYTES * buffer_size
+                parts["checkpoint"] += (key.value_bytes + OPTIMIZER_BYTES) * shard_size
         return ranks
 
-    def sharded(self, weights: list[Weight]) -> list[Parts]:
-        """With FSDP, but without its padding."""
+    def mean(self, counts: Mapping[Weight, int]) -> Parts:
+        """Over the ranks, and without padding. Under FSDP, it is what each of them has."""
+        is_sharded = self._recipe.parallel.fully_sharded
         parts = Parts()
-        for weight, count in Counter(weights).items():
+        for weight, count in counts.items():
             value_bytes = self._value_bytes(weight)
-            local_values = count * weight.size
-            # Each expert-parallel rank has other experts.
-            all_values = local_values * self._recipe.parallel.expert if weight.kind == "experts" else local_values
-            shard_size = all_values // self.ranks
-            trained_values = shard_size * len(self._trained_sizes(weight))
-            parts.update(self._parts(shard_size * value_bytes, trained_values, MOMENTS_BYTES * trained_values))
-            parts["optimizer"] += FLOAT32_BYTES * trained_values  # the master weights never move to the host
-            parts["whole_weights"] += local_values * value_bytes
-            parts["gathered"] += OPTIMIZER_BYTES * trained_values
-        return [parts] * self.ranks
+            holders = self._slices(weight) * self._expert_ranks(weight)  # of one whole copy
+            optimizer_shards = holders * self._copies(weight)
+            weight_shards = optimizer_shards if is_sharded else holders
+
+            trained = count * sum(self._trained_sizes(weight))
+            frozen = count * weight.size if self._is_frozen(weight) else 0
+            weight_bytes = (trained + frozen) * value_bytes // weight_shards
+            # FSDP's master weights never move to the host. Under DDP, a float32 weight is its own master.
+            has_movable_master = not is_sharded and value_bytes != FLOAT32_BYTES
+            movable_bytes = (OPTIMIZER_BYTES if has_movable_master else MOMENTS_BYTES) * trained // optimizer_shards
+            parts.update(self._parts(weight_bytes, trained // weight_shards, movable_bytes))
+            if is_sharded:
+                parts["optimizer"] += FLOAT32_BYTES * trained // optimizer_shards
+            parts["checkpoint"] += self.checkpoint_bytes({weight: count}) // optimizer_shards
+        return parts
+
+    def gathered_bytes(self, counts: Mapping[Weight, int]) -> int:
+        """Of a rank's slices and their gradients, while FSDP has them gathered."""
+        total = 0
+        for weight, count in counts.items():
+            whole_bytes = weight.size * self._value_bytes(weight) + FLOAT32_BYTES * sum(self._trained_sizes(weight))
+            total += count * whole_bytes // (self._slices(weight) * self._expert_ranks(weight))
+        return total
+
+    def checkpoint_bytes(self, counts: Mapping[Weight, int]) -> int:
+        """Of these tensors, on all ranks together."""
+        total = 0
+        for weight, count in counts.items():
+            value_bytes = self._value_bytes(weight)
+            total += count * sum(self._trained_sizes(weight)) * (value_bytes + OPTIMIZER_BYTES)
+            if self._is_frozen(weight) and self._saves_frozen_weights:
+                total += count * weight.size * value_bytes
+        return total
+
+    @property
+    def _saves_frozen_weights(self) -> bool:
+        """A teacher is not saved, and a LoRA checkpoint has only the adapters."""
+        return self._is_trained and not self._recipe.model.lora
+
+    def _is_frozen(self, weight: Weight) -> bool:
+        return bool(self._recipe.model.lora) or not self._trained_sizes(weight)
 
     def _frozen_bytes(self, weights: list[Weight]) -> int:
         """Of a rank's weights that are in no buffer."""
         total = 0
         for weight in weights:
-            if self._recipe.model.lora or not self._trained_sizes(weight):
+            if self._is_frozen(weight):
                 total += weight.size // self._slices(weight) * self._value_bytes(weight)
         return total
 
@@ -121,6 +166,14 @@ class State:
         if weight.kind == "experts":
             return self._recipe.parallel.expert_tensor
         return self._recipe.parallel.tensor if weight.split else 1
+
+    def _expert_ranks(self, weight: Weight) -> int:
+        return self._recipe.parallel.expert if weight.kind == "experts" else 1
+
+    def _copies(self, weight: Weight) -> int:
+        """How many data-parallel and context-parallel ranks have the same slice of it."""
+        parallel = self._recipe.parallel
+        return self.ranks // (parallel.expert * parallel.expert_tensor if weight.kind == "experts" else parallel.tensor)
 
     def _value_bytes(self, weight: Weight) -> int:
         return FLOAT32_BYTES if weight.is_float32 else self.value_bytes

@@ -72,6 +72,7 @@ def small_config(config: dict[str, Any], machine: Machine = CPU) -> dict[str, An
     small = dict(config)
     small.pop("auto_map", None)
     small.pop("random_weights", None)
+    small.pop("quantization_config", None)  # the random weights are not quantised
     for key, most in _size_limits(machine).items():
         if config.get(key):
             small[key] = min(config[key], most)

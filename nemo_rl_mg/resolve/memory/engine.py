@@ -1,0 +1,141 @@
+"""What the ranks of an engine hold. Those of one pipeline stage all hold as much."""
+
+import itertools
+from collections import Counter
+
+from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.resolve.memory.architecture import architecture_of
+from nemo_rl_mg.resolve.memory.blocks import Block, Weight
+from nemo_rl_mg.resolve.memory.state import FLOAT32_BYTES, GIB, Parts, context_bytes, dtype_bytes
+from nemo_rl_mg.resolve.memory.step import Step
+
+WORKSPACE_BYTES = 4 * GIB  # vLLM's activations and graphs
+FP8_BYTES = 1
+NEVER_QUANTISED = ("embedding", "router", "convolution")
+
+
+class EngineMemory:
+    def __init__(self, recipe: ResolvedRecipe) -> None:
+        self._recipe = recipe
+        self._generation = recipe.generation
+        self._model = architecture_of(recipe.model.name)
+        self._step = Step(recipe)
+        self._is_vllm_on_gpu = recipe.cluster.device == "cuda" and recipe.generation.backend == "vllm"
+        self._is_quantised = bool(recipe.generation.vllm.get("quantization"))
+
+        self.stages = range(recipe.generation.pipeline_parallel)
+        layer_counts = vllm_layers_per_stage(len(self._model.layers), len(self.stages))
+        bounds = [0, *itertools.accumulate(layer_counts)]
+        self._layers = [self._model.layers[start:end] for start, end in itertools.pairwise(bounds)]
+        self._weights = [self._stage_weights(stage) for stage in self.stages]
+        # Of the greatest length, that the cache of one data-parallel rank has room for.
+        self.sequences = self._count_sequences()
+
+    def stage_of(self, generator_rank: int) -> int:
+        return generator_rank // self._generation.tensor_parallel % len(self.stages)
+
+    def phases(self, stage: int) -> dict[str, Parts]:
+        """On one device of the stage. A colocated engine is "asleep" while the trainer works."""
+        context = Parts(overhead=context_bytes(self._recipe))
+        weights = Parts(engine_weights=self.held_bytes(stage))
+        cache = Parts({name: size * self.sequences for name, size in self._sequence_cache(stage).items()})
+        workspace = Parts(workspace=WORKSPACE_BYTES if self._is_vllm_on_gpu else 0)
+        generating = weights + cache + workspace + context
+
+        receiving = Parts(buckets=2 * self.bucket_bytes(stage))
+        if self._is_quantised:  # a layer is quantised once all of it has arrived
+            receiving["workspace"] = max(self.sent_bytes(layer.weight_counts) for layer in self._layers[stage])
+        if not self._generation.is_colocated:
+            return {"generate": generating, "sync": generating + receiving, "train": generating}
+        asleep = context if self._is_vllm_on_gpu else weights + context  # the others keep their weights
+        return {"generate": generating, "sync": weights + context + receiving, "asleep": asleep}
+
+    def held_bytes(self, stage: int) -> int:
+        """Of one rank's weights."""
+        total = 0
+        for weight, count in self._weights[stage].items():
+            is_matrix = weight.columns > 1 and weight.kind not in NEVER_QUANTISED
+            value_bytes = FP8_BYTES if self._is_quantised and is_matrix else dtype_bytes(self._recipe)
+            total += count * self._slice_size(weight) * value_bytes
+        return total
+
+    def received_bytes(self, stage: int) -> int:
+        """By one rank, in a sync."""
+        return self.sent_bytes(self._weights[stage])
+
+    def sent_bytes(self, weights: Counter[Weight]) -> int:
+        """To one rank of a stage that has these weights. They travel in `model.dtype`, to an FP8 engine too."""
+        values = sum(count * self._slice_size(weight) for weight, count in weights.items())
+        return values * dtype_bytes(self._recipe)
+
+    def bucket_bytes(self, stage: int) -> int:
+        """A bucket has room for the rank's largest slice of one tensor."""
+        largest = 0
+        for weight in self._weights[stage]:
+            is_whole_expert = weight.kind == "experts" and self._generation.expert_parallel
+            largest = max(largest, weight.size if is_whole_expert else self._slice_size(weight))
+        return max(int(self._generation.bucket_mib * 2**20), largest * dtype_bytes(self._recipe))
+
+    def embedding_copies(self) -> int:
+        """In one pipeline. The output layer counts as one."""
+        return sum(weights[self._model.embedding] for weights in self._weights)
+
+    def _stage_weights(self, stage: int) -> Counter[Weight]:
+        """The whole tensors of which a rank of this stage has a slice."""
+        model = self._model
+        is_first = stage == self.stages[0]
+        is_last = stage == self.stages[-1]
+        weights: Counter[Weight] = Counter()
+        for layer in self._layers[stage]:
+            weights.update(layer.weight_counts)
+        if (is_first and is_last) or model.family.has_embeddings_on_every_engine_stage:
+            weights[model.embedding] += model.embeddings
+        elif is_first or is_last:
+            weights[model.embedding] += 1
+        if is_last:
+            weights[model.final_norm] += 1
+        return weights
+
+    def _slice_size(self, weight: Weight) -> int:
+        """The values that one rank has of it. With expert parallelism, an expert's is the mean over the ranks."""
+        generation = self._generation
+        tensor = generation.tensor_parallel
+        if weight.kind == "experts":  # all the ranks of a stage share them, with expert parallelism or without
+            return weight.size // (tensor * generation.data_parallel)
+        # vLLM then splits an MoE layer's tokens between the tensor-parallel ranks, in the place of its shared experts.
+        splits_tokens = generation.expert_parallel and generation.data_parallel > 1
+        if not weight.split or weight.is_whole_in_engine or (weight.is_shared_expert and splits_tokens):
+            return weight.size
+        grouped = weight.grouped_rows * weight.columns
+        return (weight.size - grouped) // tensor + grouped // min(tensor, weight.groups)
+
+    def _sequence_cache(self, stage: int) -> Parts:
+        """Of one sequence of the greatest length, on one rank."""
+        tensor = self._generation.tensor_parallel
+        layers: list[Block] = self._layers[stage]
+        values_per_token = sum(layer.kv_cache // min(tensor, layer.kv_heads) for layer in layers)
+        is_fp8 = str(self._generation.vllm.get("kv_cache_dtype")).startswith("fp8")
+        value_bytes = FP8_BYTES if is_fp8 else dtype_bytes(self._recipe)
+        state_values = sum(layer.recurrent_state for layer in layers) // tensor
+        return Parts(
+            kv_cache=values_per_token * self._step.longest_sequence * value_bytes,
+            mamba_cache=FLOAT32_BYTES * state_values,
+        )
+
+    def _count_sequences(self) -> int:
+        """vLLM fills its share of a GPU with cache, as far as its fullest stage can. Others hold what they decode."""
+        if not (self._recipe.generates and self._is_vllm_on_gpu):
+            return self._step.samples_per_engine()
+        share = self._generation.memory_share * self._recipe.cluster.device_memory_gib * GIB
+        counts = []
+        for stage in self.stages:
+            room = share - self.held_bytes(stage) - WORKSPACE_BYTES
+            sequence_bytes = max(1, self._sequence_cache(stage).total())  # a hybrid's stage may have only MLPs
+            counts.append(max(0, int(room // sequence_bytes)))
+        return min(counts)
+
+
+def vllm_layers_per_stage(layers: int, stages: int) -> list[int]:
+    """Spare layers go to the stages just before the last: 10 layers in 4 stages are [2, 3, 3, 2]."""
+    each, spare = divmod(layers, stages)
+    return [each] * (stages - 1 - spare) + [each + 1] * spare + [each]
