@@ -2,6 +2,7 @@
 
 import copy
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
-from nemo_rl_mg.compat import vllm_cpu
+from nemo_rl_mg.compat import vllm_cpu, vllm_pipeline
 from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.config.resolved import ResolvedGeneration
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference import kept_sets
 from nemo_rl_mg.inference.requests import KEPT_MARGIN, Completion, Request
@@ -64,11 +66,22 @@ def engine_arguments(recipe: ResolvedRecipe, folder: Path, reads_weights: bool =
     if generation.data_parallel > 1:
         arguments |= {"async_scheduling": False}  # a step without tokens would leave the other ranks waiting
     arguments |= generation.vllm
+    if generation.pipeline_parallel > 1:
+        arguments |= _pipeline_arguments(generation)
     head = {"head_dtype": "float32" if recipe.model.float32_head else "model"}
     arguments |= {"hf_overrides": generation.vllm.get("hf_overrides", {}) | head}
     if "return_sampling_mask" not in arguments:
         arguments |= {"return_sampling_mask": _can_use_sampling_mask(recipe, arguments)}
     return arguments
+
+
+def _pipeline_arguments(generation: ResolvedGeneration) -> dict[str, Any]:
+    routes = {vllm_pipeline.RETURNS_ROUTES: generation.replay_routes}
+    return {
+        "async_scheduling": False,  # which needs the queue of batches that `vllm_pipeline` takes away
+        "enable_return_routed_experts": False,
+        "additional_config": generation.vllm.get("additional_config", {}) | routes,
+    }
 
 
 def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) -> bool:
@@ -92,6 +105,10 @@ class VllmEngine:
     def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
         self._stop_ids = sorted(stop_ids)
         self._records_kept_sets = recipe.generation.replay_kept_set
+        has_stages = recipe.generation.pipeline_parallel > 1
+        self._joins_routes = has_stages and recipe.generation.replay_routes
+        if has_stages:
+            vllm_pipeline.install()
         # vLLM's external launcher takes its place in the replica from these.
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
@@ -126,7 +143,10 @@ class VllmEngine:
         return bool(self._engine.has_unfinished_requests())
 
     def step(self) -> list[Completion]:
-        return [self._completion(int(output.request_id), output.outputs[0]) for output in self._engine.step()]
+        completions = [self._completion(int(output.request_id), output.outputs[0]) for output in self._engine.step()]
+        if completions and self._joins_routes:
+            return _with_routes_of_all_stages(completions)
+        return completions
 
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
@@ -186,3 +206,11 @@ class VllmEngine:
             kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
         finished = ids[-1] in self._stop_ids
         return Completion(request_id, ids, logprobs[:, 0].copy(), finished, kept, output.routed_experts)
+
+
+def _with_routes_of_all_stages(completions: list[Completion]) -> list[Completion]:
+    """On the rank that reports them. The others are left with no routes, rather than with those of some layers."""
+    joined = vllm_pipeline.join_routes([completion.routes for completion in completions])
+    if joined is None:
+        return [replace(completion, routes=None) for completion in completions]
+    return [replace(completion, routes=routes) for completion, routes in zip(completions, joined, strict=True)]

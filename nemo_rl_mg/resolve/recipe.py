@@ -6,7 +6,7 @@ from nemo_rl_mg.config import Recipe, ResolvedRecipe, Role
 from nemo_rl_mg.config.roles import error_context, recipe_of
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.families import shape_of
-from nemo_rl_mg.models.generator_layout import check_generator_layout
+from nemo_rl_mg.models.generator_layout import check_generator_layout, check_generator_stages
 from nemo_rl_mg.models.layout import check_layout
 from nemo_rl_mg.resolve.checks import can_share_prompts, check_settings
 from nemo_rl_mg.resolve.defaults import fill_in
@@ -20,6 +20,7 @@ def resolve(recipe: Recipe, here: bool = True) -> ResolvedRecipe:
     check_layout(recipe, shape)
     check_generator_layout(recipe, shape)
     resolved = fill_in(recipe, here)
+    check_generator_stages(resolved)
     check_settings(resolved)
     if recipe.train.share_prompts == "auto" and not can_share_prompts(resolved):
         log.info("Prompts are computed for each sample: sharing them needs train.packing and parallel.context=1.")

@@ -53,9 +53,9 @@ def updates(source: Source, key: str, prompts: int, units_per_prompt: int = 1) -
     return updates_per_step
 
 
-def engine_layout(source: Source, tensor: int, data: int, has_whole_experts: bool) -> None:
+def engine_layout(source: Source, tensor: int, pipeline: int, data: int, has_whole_experts: bool) -> None:
     """Without experts to share, data parallelism is what spare devices do here anyway."""
-    source.set("generation.tensor_parallel", tensor)
+    source.set_all("generation", tensor_parallel=tensor, pipeline_parallel=pipeline)
     if has_whole_experts:
         source.set_all("generation", data_parallel=data, expert_parallel=True)
 

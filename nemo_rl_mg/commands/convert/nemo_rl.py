@@ -256,9 +256,10 @@ def _generator(source: Source) -> None:
     engine = f"{GENERATION}.vllm_cfg"
     if source.text(f"{GENERATION}.backend") == "vllm":
         tensor = source.count(f"{engine}.tensor_parallel_size")
+        pipeline = source.count(f"{engine}.pipeline_parallel_size")
         expert = source.count(f"{engine}.expert_parallel_size")
         has_whole_experts = source.flag(f"{engine}.enable_expert_parallel") or expert > 1
-        features.engine_layout(source, tensor, max(1, expert // tensor), has_whole_experts)
+        features.engine_layout(source, tensor, pipeline, max(1, expert // tensor), has_whole_experts)
         if source.flag(f"{engine}.enforce_eager"):
             source.set("generation.vllm.enforce_eager", True)
         source.pass_through(f"{GENERATION}.vllm_kwargs", "generation.vllm")

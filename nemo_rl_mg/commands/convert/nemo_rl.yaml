@@ -87,7 +87,7 @@ read:
      val_top_k: "${.top_k}"}
   policy.generation.vllm_cfg:
     {precision: null, max_model_len: null, enforce_eager: false, tensor_parallel_size: 1, expert_parallel_size: 1,
-     enable_expert_parallel: false}
+     pipeline_parallel_size: 1, enable_expert_parallel: false}
   policy.generation.colocated: {enabled: true, resources: {gpus_per_node: null, num_nodes: null}}
   data: {max_input_seq_length: null, default.dataset_name: ResponseDataset}
 
@@ -194,6 +194,6 @@ no_effect:
     port_range_* refit_* real_quant_* mcore_generation_config trtllm_* dynamo_cfg sglang_*
     vllm_kwargs.speculative_config|tokenizer
   policy.generation.vllm_cfg: >
-    async_engine pipeline_parallel_size use_tqdm use_deep_gemm num_*_layers_in_bf16 *metrics_logger* http_* zmq_*
+    async_engine use_tqdm use_deep_gemm num_*_layers_in_bf16 *metrics_logger* http_* zmq_*
     env_vars expose_http_server skip_tokenizer_init reasoning_parser_plugin quantization_ignored_layer_kws
     reset_encoder_cache_after_weight_update

@@ -329,9 +329,10 @@ def _sharded(source: Source, engine: str) -> None:
 
 def _generator(source: Source) -> None:
     tensor = source.count(f"{ROLLOUT}.tensor_model_parallel_size")
+    pipeline = source.count(f"{ROLLOUT}.pipeline_model_parallel_size")
     data = source.count(f"{ROLLOUT}.data_parallel_size")
     expert = source.count(f"{ROLLOUT}.expert_parallel_size")
-    features.engine_layout(source, tensor, data, has_whole_experts=expert > 1)
+    features.engine_layout(source, tensor, pipeline, data, has_whole_experts=expert > 1)
     if source.flag(f"{ROLLOUT}.enforce_eager"):
         source.set("generation.vllm.enforce_eager", True)
     if source.text(f"{ROLLOUT}.name") == "vllm":

@@ -56,7 +56,7 @@ read:
   actor_rollout_ref.actor.veomni: {ulysses_parallel_size: 1, expert_parallel_size: 1}
   actor_rollout_ref.rollout:
     {name: vllm, tensor_model_parallel_size: 2, data_parallel_size: 1, expert_parallel_size: 1, enforce_eager: false,
-     val_kwargs: {n: 1, do_sample: false, temperature: 0, top_p: 1.0, top_k: -1}}
+     pipeline_model_parallel_size: 1, val_kwargs: {n: 1, do_sample: false, temperature: 0, top_p: 1.0, top_k: -1}}
 
 only:
   each sample is trained on once:
@@ -178,7 +178,7 @@ no_effect:
     moe_grouped_gemm moe_shared_expert_overlap
   actor_rollout_ref.rollout: >
     mode load_format free_cache_engine max_model_len prompt_length log_prob_* calculate_log_probs disable_log_stats
-    pipeline_model_parallel_size cudagraph_capture_sizes multi_stage_wake_up layered_summon scheduling_policy seed
+    cudagraph_capture_sizes multi_stage_wake_up layered_summon scheduling_policy seed
     update_weights_bucket_megabytes checkpoint_engine skip_tokenizer_init enable_rollout_routing_replay
     agent.num_workers multi_turn trace profiler prometheus engine_kwargs.sglang|trtllm
     engine_kwargs.vllm.swap_space|disable_mm_preprocessor_cache

@@ -28,6 +28,11 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
         vllm=without_sizes(generation.vllm) if machine.has_real_gpus else {},
     )
 
+    shape = shape_of(recipe)
+    if small.pipeline_parallel > 1 and shape.is_hybrid and shape.experts and machine.has_real_gpus:
+        small = small.replace(pipeline_parallel=1)  # vLLM's Nemotron-H fails in a stage that has no experts
+        unchecked.append("generation.pipeline_parallel, for which the small model has too few layers")
+
     spare_devices = machine.devices() - trainer_ranks
     is_dedicated = generation.dedicated_devices > 0
     if is_dedicated and spare_devices == 0:
