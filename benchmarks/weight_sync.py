@@ -13,7 +13,7 @@ import torch
 
 from nemo_rl_mg import Policy, load_recipe
 from nemo_rl_mg.distributed.calls import wait
-from nemo_rl_mg.distributed.groups import standalone_group
+from nemo_rl_mg.distributed.groups import connect_to_store, standalone_group
 from nemo_rl_mg.distributed.workers import run_in
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.weight_sync.manager import engines_beside
@@ -27,7 +27,7 @@ def broadcast(recipe, store, rank, size):
     """In the same buckets, between the same two processes, with memory that is already there."""
     if KEPT not in sys.modules:
         bucket = torch.zeros(int(recipe.generation.bucket_mib * 2**20), dtype=torch.uint8, device=recipe.cluster.device)
-        sys.modules[KEPT] = standalone_group(store, "bare", rank, 2, recipe.cluster.device), bucket
+        sys.modules[KEPT] = standalone_group(connect_to_store(store, "bare"), rank, 2, recipe.cluster.device), bucket
     group, bucket = sys.modules[KEPT]
     for start in range(0, size, len(bucket)):
         group.broadcast([bucket[: size - start]]).wait()

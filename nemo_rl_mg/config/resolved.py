@@ -33,6 +33,10 @@ class ResolvedGeneration(Generation):
     replay_kept_set: bool
     offload: bool
 
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mib * 2**20)
+
 
 class ResolvedTrain(Train):
     tokens_per_microbatch: Count

@@ -34,16 +34,14 @@ def select_device(device: str) -> None:
 
 def join_world(address: Address, name: str, rank: int, size: int, device: str) -> None:
     select_device(device)
-    store = _store(address, name)
+    store = connect_to_store(address, name)
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=store, rank=rank, world_size=size)
 
 
-def standalone_group(address: Address, name: str, rank: int, size: int, device: str) -> Any:
-    """A group whose members belong to different worlds."""
+def standalone_group(store: dist.Store, rank: int, size: int, device: str) -> Any:
+    """A group whose members may belong to different worlds."""
     kind: Any = dist.ProcessGroupNCCL if device == "cuda" else dist.ProcessGroupGloo
-    group = kind(_store(address, name), rank, size)
-    group.broadcast([torch.zeros(1, device=device)]).wait()  # NCCL connects at its first call, which waits for everyone
-    return group
+    return kind(store, rank, size)
 
 
 @contextmanager
@@ -56,7 +54,7 @@ def world_of_one() -> Iterator[None]:
             dist.destroy_process_group()
 
 
-def _store(address: Address, name: str) -> dist.Store:
+def connect_to_store(address: Address, name: str) -> dist.Store:
     return dist.PrefixStore(
         name, dist.FileStore(str(address)) if isinstance(address, Path) else dist.TCPStore(*address)
     )

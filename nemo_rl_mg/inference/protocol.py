@@ -3,19 +3,24 @@
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 
 from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.resharding.plan import Need
+from nemo_rl_mg.resharding.slices import Received, TensorInfo
 
 
 class EngineWeights(Protocol):
-    """Of one rank. `Engine.begin_load` comes first."""
+    """Of one rank. Tensors have their names and shapes in a Hugging Face folder."""
 
-    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        """Whole tensors, by their names in a Hugging Face checkpoint. Their memory is reused after the call."""
+    def needs(self, tensors: dict[str, TensorInfo]) -> list[Need]:
+        """The slices that it takes of these. Fails, with its name, unless they fill each parameter exactly once."""
+
+    def load(self, weights: Iterator[Received]) -> None:
+        """After `Engine.begin_load`. Their memory is reused after the call."""
 
     def finish(self) -> None:
-        """Fails, with its name, if a parameter was not loaded."""
+        """After the last `load`."""
 
 
 class Engine(Protocol):

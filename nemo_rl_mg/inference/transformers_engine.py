@@ -62,7 +62,6 @@ class TransformersEngine:
     def begin_load(self) -> dict[int, int]:
         self._waiting = self._running() + self._waiting  # they will be prefilled again, with the new weights
         self._batches = []
-        self.weights.begin()
         return {row.request.id: len(row.ids) for row in self._waiting}
 
     def sleep(self) -> None:

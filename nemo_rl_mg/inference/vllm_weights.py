@@ -1,21 +1,22 @@
 """Replaces the weights of one rank of a vLLM engine, by way of vLLM's own loaders."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
-from nemo_rl_mg.compat.vllm_reload import begin_reload
-from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.compat.vllm_reload import as_stored_on_meta, begin_reload
+from nemo_rl_mg.inference.loader_trace import trace_loader
+from nemo_rl_mg.inference.partial_tensor import as_tensor
+from nemo_rl_mg.resharding.plan import Need
+from nemo_rl_mg.resharding.slices import Received, TensorInfo
 
-
-def loadable(names: Iterable[str]) -> set[str]:
-    """Parameters, as all of vLLM's loaders would name them. It works out FP8's scales and two of latent attention's."""
-    derived = (".W_UV", ".W_UK_T", "_scale", "_scale_inv")
-    return {name.replace(".routed_experts.", ".") for name in names if not name.endswith(derived)}
+DERIVED = ("_scale", "_scale_inv")  # the ends of the names of FP8's scales, which vLLM works out itself
 
 
 class VllmWeights:
@@ -23,25 +24,54 @@ class VllmWeights:
         self._model = model
         self._config = vllm_config
 
+    @torch.no_grad()
+    def needs(self, tensors: dict[str, TensorInfo]) -> list[Need]:
+        # On the meta device, a tied weight is two parameters, of which only the first is loaded.
+        every_name = dict(self._model.named_parameters(remove_duplicate=False))
+        tied = every_name.keys() - dict(self._model.named_parameters()).keys()
+        with as_stored_on_meta(self._model), set_current_vllm_config(self._config):
+            parameters = {
+                name: parameter
+                for name, parameter in self._model.named_parameters()
+                if name not in tied and not name.endswith(DERIVED)
+            }
+            return trace_loader(self._model.load_weights, tensors, parameters, _padding(self._model))
+
     def begin(self) -> None:
-        self._unloaded = loadable(name for name, _ in self._model.named_parameters())
         self._has_experts_in_place = begin_reload(self._model)
 
     @torch.no_grad()
-    def load(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+    def load(self, weights: Iterator[Received]) -> None:
         with set_current_vllm_config(self._config):
-            loaded = self._model.load_weights(self._safe_to_keep(weights))
-        self._unloaded -= loadable(loaded)
+            self._model.load_weights(self._safe_to_keep(weights))
 
     @torch.no_grad()
     def finish(self) -> None:
         with set_current_vllm_config(self._config):
             finalize_layerwise_reload(self._model, self._config.model_config)
-        if self._unloaded:
-            raise RunError(f"The engine's {min(self._unloaded)} was not loaded.")
 
-    def _safe_to_keep(self, weights: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def _safe_to_keep(self, weights: Iterator[Received]) -> Iterator[tuple[str, Tensor]]:
         """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""
-        for name, tensor in weights:
-            is_loaded_at_once = self._has_experts_in_place and ".experts." in name
-            yield name, tensor if is_loaded_at_once else tensor.clone()
+        for received in weights:
+            is_loaded_at_once = self._has_experts_in_place and ".experts." in received.name
+            if not is_loaded_at_once:
+                copies = {box: matrix.clone() for box, matrix in received.matrices.items()}
+                received = received._replace(matrices=copies)
+            yield received.name, as_tensor(received)
+
+
+def _padding(model: nn.Module) -> dict[str, int]:
+    """The elements that vLLM adds to a parameter for its kernels' sake, by its name."""
+    padding = {}
+    for prefix, layer in model.named_modules():
+        if isinstance(layer, VocabParallelEmbedding):
+            used, padded = layer.shard_indices.num_org_elements, layer.num_embeddings_per_partition
+        elif isinstance(layer, RoutedExperts):
+            config = layer.moe_config
+            used = config.intermediate_size_per_partition_unpadded * config.hidden_dim_unpadded
+            padded = config.intermediate_size_per_partition * config.hidden_dim
+        else:
+            continue
+        for name, parameter in layer.named_parameters(prefix, recurse=False):
+            padding[name] = parameter.numel() - parameter.numel() * used // padded
+    return padding

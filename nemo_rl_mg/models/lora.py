@@ -5,8 +5,9 @@ its `linear_out`.
 """
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -15,15 +16,16 @@ from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.peft.lora_layers import LoRALinear
 from megatron.bridge.peft.lora_merge import LoRAMerge
 from megatron.bridge.peft.utils import ParallelLinearAdapter
+from megatron.core import parallel_state
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
-from torch.nn import functional as F
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels.ranks import Ranks
-from nemo_rl_mg.models.experts import Read, hf_names
 from nemo_rl_mg.models.peft_folder import Factors
+from nemo_rl_mg.models.placements import Placements
+from nemo_rl_mg.resharding.slices import Box
 
 # The ends of Megatron's names. PEFT refuses an adapter on Mamba's output projection.
 TARGETS = {
@@ -33,13 +35,33 @@ TARGETS = {
 }
 
 
+@dataclass(frozen=True, eq=False)
+class LocalFactors:
+    """As much of A and B as a rank's slice of the weight, [rows, columns], takes."""
+
+    a: Tensor  # [rank, columns]
+    b: Tensor  # [rows, rank]
+    scale: float
+
+    def product(self) -> Tensor:
+        """[rows, columns], in float32"""
+        return self.scale * (self.b.float() @ self.a.float())
+
+
 class Adapters:
     """Megatron fuses q, k and v, and gate and up, so each of those sets shares its first factor, A."""
 
-    def __init__(self, chunks: list[MegatronModule], tasks: list[WeightConversionTask], recipe: ResolvedRecipe) -> None:
+    def __init__(
+        self,
+        chunks: list[MegatronModule],
+        tasks: list[WeightConversionTask],
+        placements: Placements,
+        recipe: ResolvedRecipe,
+    ) -> None:
         lora = recipe.model.lora
         assert lora
         self._chunks = chunks
+        self._placements = placements
         self._lora_rank = lora.rank
         self._alpha = lora.scale * lora.rank
 
@@ -55,7 +77,10 @@ class Adapters:
             layers += [module for module in chunk.modules() if isinstance(module, LoRALinear)]
         # Both are by the frozen weight.
         self._adapters = {layer.to_wrap.weight: layer.adapter for layer in layers}
-        self._hf_names = {task.param_weight: hf_names(task) for task in tasks if task.param_weight in self._adapters}
+        self._tasks = {task.param_weight: task for task in tasks if task.param_weight in self._adapters}
+        for task in placements.gathered:
+            if task.param_weight in self._adapters:
+                raise InputError(f"model.lora.targets: {_first_name(task)} is not stored as the layer has it.")
         for layer in layers:
             if hasattr(layer.to_wrap, "layer_norm_weight"):  # the adapter's input is then that norm's output
                 layer.to_wrap.return_layernorm_output = True
@@ -80,49 +105,50 @@ class Adapters:
         return merged.to(weight.dtype)
 
     @torch.no_grad()
-    def factors(self, export: Callable[[Read], Iterator[tuple[str, Tensor]]]) -> Factors:
-        """A and B of each weight, by its name in the folder. Only the first rank gets them.
-
-        B's rows are in its weight's order, so it is exported as that weight's first columns.
-        """
-        a_by_name = self._gather_a()
+    def local_factors(self, read: Callable[[Tensor], Tensor]) -> dict[Tensor, LocalFactors]:
+        """By the frozen weight. Every rank must call it. `read` gives a parameter's values."""
         factors = {}
-        for name, padded_b in export(self._padded_b):
-            if name in a_by_name:
-                b = padded_b[:, : self._lora_rank].to("cpu", copy=True)
-                factors[name] = (a_by_name[name], b)
+        for weight, adapter in self._adapters.items():
+            a = read(adapter.linear_in.weight).detach()
+            b = read(adapter.linear_out.weight).detach()
+            # The tensor-parallel ranks always split B's rows, and in a column-parallel layer A's rank.
+            if adapter.input_is_parallel:
+                b = Ranks(adapter.tp_group).gather(b, 0)
+            else:
+                a = Ranks(adapter.tp_group).gather(a, 0)
+            factors[weight] = LocalFactors(a, b, self._alpha / self._lora_rank)
         return factors
 
-    def _gather_a(self) -> dict[str, Tensor]:
-        """Each whole A, on the first rank's host. The other ranks get none."""
-        local: dict[str, Tensor] = {}
-        for weight, adapter in self._adapters.items():
-            a = Ranks(adapter.tp_group).gather(adapter.linear_in.weight, _split_dim_of_a(adapter))
-            a = a.to("cpu", copy=True)
-            for name in self._hf_names[weight]:
-                local[name] = a
-        by_rank: list[dict[str, Tensor]] = [{} for _ in range(dist.get_world_size())]
-        dist.gather_object(local, by_rank if dist.get_rank() == 0 else None)
-        a_by_name: dict[str, Tensor] = {}
-        for of_one_rank in by_rank:
-            a_by_name.update(of_one_rank)
-        return a_by_name
+    def factors(self, read: Callable[[Tensor], Tensor] = Tensor.detach) -> Factors:
+        """The whole A and B of each weight, by its name in the folder, on the first rank's host alone."""
+        local = self.local_factors(read)
+        own = []
+        for part in self._placements.parts:
+            if part.parameter in local and _is_first_copy(self._tasks[part.parameter]):
+                top, bottom, left, right = part.local_box
+                a = local[part.parameter].a[:, left:right].to("cpu", copy=True)
+                b = local[part.parameter].b[top:bottom].to("cpu", copy=True)
+                own.append((part.name, self._placements.tensors[part.name].shape, part.box, a, b))
+        by_rank: list[list[tuple[str, tuple[int, ...], Box, Tensor, Tensor]]] = [
+            [] for _ in range(dist.get_world_size())
+        ]
+        dist.gather_object(own, by_rank if dist.get_rank() == 0 else None)
 
-    def _padded_b(self, weight: Tensor) -> Tensor:
-        """B, with columns of zeros up to the shape of this rank's slice of the weight."""
-        adapter = self._adapters.get(weight)
-        if adapter is None:
-            return weight
-        b = adapter.linear_out.weight
-        if adapter.input_is_parallel:  # the rank has all of the weight's rows, but only a slice of B's
-            b = Ranks(adapter.tp_group).gather(b, 0)
-        return F.pad(b, (0, weight.shape[1] - self._lora_rank))
+        factors: Factors = {}
+        for of_rank in by_rank:
+            for name, (rows, columns), box, a, b in of_rank:
+                if name not in factors:
+                    factors[name] = a.new_empty(self._lora_rank, columns), b.new_empty(rows, self._lora_rank)
+                whole_a, whole_b = factors[name]
+                whole_a[:, box.left : box.right] = a
+                whole_b[box.top : box.bottom] = b
+        return factors
 
     @torch.no_grad()
     def _initialise(self, weight: Tensor, seed: int) -> None:
         """Draws A as PEFT does, but from the weight's name: the bridge's values would depend on the layout."""
         adapter = self._adapters[weight]
-        name = self._hf_names[weight][0]
+        name = _first_name(self._tasks[weight])
         local_inputs = weight.shape[1]
         if self._lora_rank > local_inputs:
             raise InputError(f"model.lora.rank must be at most {local_inputs}, the inputs of {name} on a rank.")
@@ -134,6 +160,18 @@ class Adapters:
         whole_a = uniform / inputs**0.5
         slices = whole_a.chunk(tensor_ranks.size, _split_dim_of_a(adapter))
         adapter.linear_in.weight.copy_(slices[tensor_ranks.rank])
+
+
+def _first_name(task: WeightConversionTask) -> str:
+    """Of a weight's names in the folder: that of q for q, k and v, and that of gate for gate and up."""
+    return str(task.hf_param_names[0])
+
+
+def _is_first_copy(task: WeightConversionTask) -> bool:
+    """Of the data-parallel copies of this rank's slice of a weight."""
+    if task.mapping.is_expert:
+        return bool(parallel_state.get_expert_data_parallel_rank() == 0)
+    return bool(parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0)
 
 
 def _target_modules(chunks: list[MegatronModule], targets: Sequence[str], device: str) -> list[str]:

@@ -1,31 +1,33 @@
 """This rank's part of a Hugging Face model, as Megatron modules."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
+from megatron.bridge.models.conversion.param_mapping import MegatronParamMapping
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from nemo_rl_mg.compat.bridge_mappings import follows_its_mappings
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub
+from nemo_rl_mg.models import hub, importing
 from nemo_rl_mg.models.building import build_chunks
-from nemo_rl_mg.models.experts import ExpertExporter, Read, is_expert
 from nemo_rl_mg.models.families import family_of, shape_of
-from nemo_rl_mg.models.folder import is_trained, trained_shapes
+from nemo_rl_mg.models.folder import is_trained, stored_tensors
+from nemo_rl_mg.models.held_weights import HeldWeights
 from nemo_rl_mg.models.lora import Adapters
+from nemo_rl_mg.models.placements import ShardOf, place_parameters, whole_shard, without_padding
 from nemo_rl_mg.models.value_head import replace_output_layer
 
-VOCABULARY_WEIGHTS = ("embeddings.weight", "lm_head.weight")  # the ends of their names
-MOST_PROBLEMS_SHOWN = 5
-
-Shapes = dict[str, tuple[int, ...]]  # by a weight's name in the folder
+Read = Callable[[Tensor], Tensor]  # what to export in a parameter's place, in the same shape
 
 
 class Model:
@@ -47,28 +49,24 @@ class Model:
         self.adapters: Adapters | None = None
 
         # A task maps one of Megatron's parameters to its names in the folder.
-        # The bridge exports all but the experts of a tested family, whose names and shapes are known.
-        self._bridge_tasks: list[WeightConversionTask] = []
-        self._expert_tasks: list[WeightConversionTask] = []
-        for task in self._conversion_tasks():
-            if family.is_tested and is_expert(task):
-                self._expert_tasks.append(task)
-            else:
-                self._bridge_tasks.append(task)
-        self._experts = ExpertExporter(self._expert_tasks, block_bytes=int(recipe.generation.bucket_mib * 2**20))
+        self._tasks = self._conversion_tasks()
+        self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
 
-    def import_weights(self) -> None:
-        """Read the folder's weights, one at a time. Any that is missing, extra or misshapen is an error."""
-        # The bridge would pad or pass over some of them, so first see what an export would hold.
-        expected = {name: tuple(tensor.shape) for name, tensor in self.export_weights()}
-        found = trained_shapes(self.folder, self.hf_config)
-        problems = _mismatches(expected, found)
-        if problems:
-            shown = "; ".join(problems[:MOST_PROBLEMS_SHOWN])
-            if len(problems) > MOST_PROBLEMS_SHOWN:
-                shown += f", and {len(problems) - MOST_PROBLEMS_SHOWN} more"
-            raise InputError(f"model.name: in {self.folder}, the weight {shown}.")
-        self.bridge.load_hf_weights(self.chunks)
+    def import_weights(self, shard_of: ShardOf = whole_shard) -> None:
+        """Read this rank's slices of the folder's weights. Any that is missing, extra or misshapen is an error."""
+        stored = {name: one for name, one in stored_tensors(self.folder).items() if is_trained(name, self.hf_config)}
+        shapes = {name: info.shape for name, info in self.placements.tensors.items()}
+        for name, tensor in self._gather_in_stage(read=lambda weight: torch.empty_like(weight, device=self._device)):
+            shapes[name] = tuple(tensor.shape)
+        importing.check_shapes(shapes, stored, self.folder, self._device)
+
+        family_bridge = self.bridge._model_bridge
+        if not follows_its_mappings(family_bridge):
+            self.bridge.load_hf_weights(self.chunks)
+            return
+        importing.read_slices(self.placements, stored, shard_of, self._recipe.generation.bucket_bytes)
+        importing.convert_gathered(self.bridge, self.placements, shard_of)
+        family_bridge.finalize_hf_import(self.chunks)  # which copies tied embeddings to the last pipeline stage
 
     def set_trainable_parameters(self, role: Role = "policy") -> None:
         """After the import, since the folder has neither adapters nor a value head."""
@@ -78,27 +76,28 @@ class Model:
         if self._recipe.model.freeze_router:
             self._freeze_routers()
         if self._recipe.model.lora and is_trained_role:
-            self.adapters = Adapters(self.chunks, self._bridge_tasks + self._expert_tasks, self._recipe)
+            self.adapters = Adapters(self.chunks, self._tasks, self.placements, self._recipe)
         if role == "critic":  # after the adapters, which would freeze the value head too
-            self._bridge_tasks = [task for task in self._bridge_tasks if "output_layer" not in task.global_param_name]
+            self._tasks = [task for task in self._tasks if "output_layer" not in task.global_param_name]
+            self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
             for chunk in self.chunks:
                 replace_output_layer(chunk)
 
+    def held_weights(self, shard_of: ShardOf = whole_shard, read: Read | None = None) -> HeldWeights:
+        """This rank's slices of the folder's tensors. Every rank must call it. `read` gathers one of FSDP's."""
+        read = read or _as_it_is
+        # A tensor that is no plain slice is gathered now, and waits on one of its stage's ranks.
+        stage_ranks = dist.get_world_size() // self._recipe.parallel.pipeline
+        kept = {}
+        for name, tensor in self._gather_in_stage(read):
+            if zlib.crc32(name.encode()) % stage_ranks == dist.get_rank() % stage_ranks:
+                kept[name] = tensor.contiguous()
+        factors = self.adapters.local_factors(read) if self.adapters else {}
+        return HeldWeights(self.placements, shard_of, kept, factors)
+
     def export_weights(self, read: Read | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor in turn, by its name in the folder, adapters merged. Every rank must read to the end."""
-        if read is None:
-            read = self._with_adapter_merged
-        weights = self.bridge.export_hf_weights(
-            self.chunks, show_progress=False, conversion_tasks=self._tasks_reading(read), merge_adapter_weights=False
-        )
-        for name, tensor in weights:
-            if not is_trained(name, self.hf_config):
-                continue
-            if name.endswith(VOCABULARY_WEIGHTS):
-                # The bridge takes the padding off the vocabulary only under the most common names.
-                tensor = tensor[: self.shape.vocab_size]
-            yield name, tensor.detach()
-        yield from self._experts.export(self._device, read)
+        """The bridge's own export, which is slow: each whole tensor in turn, on every rank, with adapters merged."""
+        return self._export(self._tasks, read or self._with_adapter_merged)
 
     def sharded_weights(self) -> dict[int, dict[str, ShardedTensor | ShardedTensorFactory]]:
         """For a checkpoint, by chunk and name. With LoRA, only those that learn.
@@ -140,24 +139,27 @@ class Model:
     def _with_adapter_merged(self, weight: Tensor) -> Tensor:
         return weight if self.adapters is None else self.adapters.merged(weight)
 
-    def _tasks_reading(self, read: Read) -> Iterator[WeightConversionTask]:
-        """One at a time, since `read` may copy each weight."""
-        for task in self._bridge_tasks:
-            if task.param_weight is None:  # it is on another pipeline stage
-                yield task
-            else:
-                yield replace(task, param_weight=read(task.param_weight))
+    def _gather_in_stage(self, read: Read) -> Iterator[tuple[str, Tensor]]:
+        """The whole tensors of this pipeline stage that are no plain slices. Each of its ranks must read to the end."""
+        if self.placements.gathered:
+            with MegatronParamMapping.skip_pp_broadcast():
+                yield from self._export(self.placements.gathered, read)
+
+    def _export(self, tasks: list[WeightConversionTask], read: Read) -> Iterator[tuple[str, Tensor]]:
+        # One at a time, since `read` may copy each weight. A task without one is of another pipeline stage.
+        reading = (
+            task if task.param_weight is None else replace(task, param_weight=read(task.param_weight)) for task in tasks
+        )
+        weights = self.bridge.export_hf_weights(
+            self.chunks, show_progress=False, conversion_tasks=reading, merge_adapter_weights=False
+        )
+        for name, tensor in weights:
+            if is_trained(name, self.hf_config):
+                yield name, without_padding(name, tensor, self.shape.vocab_size).detach()
 
 
-def _mismatches(expected: Shapes, found: Shapes) -> list[str]:
-    problems = [f"{name} is missing" for name in expected if name not in found]
-    problems += [
-        f"{name} is not part of the model that config.json describes" for name in found if name not in expected
-    ]
-    for name, shape in expected.items():
-        if name in found and found[name] != shape:
-            problems.append(f"{name} has the shape {list(found[name])}, but config.json makes it {list(shape)}")
-    return problems
+def _as_it_is(parameter: Tensor) -> Tensor:
+    return parameter
 
 
 def checkpoint_metadata() -> dict[str, Any]:

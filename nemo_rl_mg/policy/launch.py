@@ -11,7 +11,6 @@ from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import WorkerGroup, run_in, start_workers
 from nemo_rl_mg.models import runtime
-from nemo_rl_mg.models.folder import write_folder
 from nemo_rl_mg.models.peft_folder import write_adapter
 from nemo_rl_mg.policy.process import prepare_process
 
@@ -44,6 +43,7 @@ def start_worker(recipe: ResolvedRecipe, role: Role, address: groups.Address, ra
 def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None:
     """In this process. The recipe is for one CPU rank."""
     runtime.prepare("cpu")
+    from nemo_rl_mg.models.exporting import write_folder
     from nemo_rl_mg.models.model import Model
     from nemo_rl_mg.policy import checkpoint
 
@@ -59,7 +59,7 @@ def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None
             model.import_weights()
             model.set_trainable_parameters()
         model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])
-        write_folder(folder, model.export_weights(), model.folder, recipe.model.dtype)
+        write_folder(folder, model.held_weights(), model.folder, recipe)
         if model.adapters:
             (folder / "adapter").mkdir()
-            write_adapter(folder / "adapter", model.adapters.factors(model.export_weights), recipe.model)
+            write_adapter(folder / "adapter", model.adapters.factors(), recipe.model)

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.models.experts import Read
-from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.models.model import Model, Read
+from nemo_rl_mg.models.placements import whole_shard
 from nemo_rl_mg.policy.host_state import HostState
 from nemo_rl_mg.policy.shares import Entry, share_of
 
@@ -85,6 +85,10 @@ class Optimizer:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._is_gathered = True
+
+    def shard_of(self, parameter: Tensor) -> tuple[Tensor, int]:
+        """This rank's stretch of the flattened parameter, and where in it that starts."""
+        return whole_shard(parameter)
 
     def weights(self, trained: bool = False) -> list[Tensor]:
         """The tensors in which this rank keeps them. With `trained`, not the frozen ones."""

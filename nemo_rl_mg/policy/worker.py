@@ -1,6 +1,5 @@
 """One rank of a policy, a critic or a teacher. It needs `torch.distributed`, and knows nothing of Ray."""
 
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,8 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import runtime
-from nemo_rl_mg.models.folder import write_folder
+from nemo_rl_mg.models.exporting import write_folder
+from nemo_rl_mg.models.held_weights import HeldWeights
 from nemo_rl_mg.models.layer_outputs import recording
 from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.models.peft_folder import write_adapter
@@ -29,7 +29,6 @@ from nemo_rl_mg.policy.reference import Reference
 from nemo_rl_mg.policy.routers import Routers, own_tokens
 from nemo_rl_mg.policy.sharded import ShardedOptimizer
 from nemo_rl_mg.policy.sharing import install_prompt_sharing
-from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.scores import CriticValues, Scores
 
 
@@ -153,12 +152,10 @@ class PolicyWorker:
         folder.mkdir(parents=True, exist_ok=True)
         self._profile.export_chrome_trace(str(folder / f"rank_{torch.distributed.get_rank()}.json"))
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, by their Hugging Face names. Each is gathered, so every rank must go through them all."""
+    def held_weights(self) -> HeldWeights:
+        """This rank's slices of the tensors of a Hugging Face folder. Every rank must call it."""
         self.optimizer.finish_parameter_sync()
-        for name, tensor in self.model.export_weights(self.optimizer.read):
-            mark_progress()
-            yield name, tensor
+        return self.model.held_weights(self.optimizer.shard_of, self.optimizer.read)
 
     def offload(self, *parts: Part) -> None:
         """Keep these on the host, and any other on the device."""
@@ -166,16 +163,12 @@ class PolicyWorker:
         self._offload.hold(parts)
 
     def export(self, folder: Path) -> None:
-        weights = self.weights()
-        if torch.distributed.get_rank() == 0:
-            write_folder(folder, weights, self.model.folder, self.recipe.model.dtype)
-        for _ in weights:  # the other ranks take part in the gathers
-            pass
+        write_folder(folder, self.held_weights(), self.model.folder, self.recipe)
 
     def export_adapter(self, folder: Path) -> None:
         assert self.model.adapters
         self.optimizer.finish_parameter_sync()
-        factors = self.model.adapters.factors(self.model.export_weights)
+        factors = self.model.adapters.factors()
         if factors:
             write_adapter(folder, factors, self.recipe.model)
 

@@ -1,19 +1,18 @@
 """The driver's side of a sync, and the order in which colocated engines and the trainer take turns on the devices."""
 
-import secrets
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.distributed.calls import Call, wait
-from nemo_rl_mg.distributed.workers import WorkerGroup
+from nemo_rl_mg.distributed.calls import wait
+from nemo_rl_mg.distributed.workers import share
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference.pool import EnginePool, start_engines
 from nemo_rl_mg.policy.handle import Policy
-from nemo_rl_mg.weight_sync.buckets import BucketMetadata, WeightSyncGroup
-from nemo_rl_mg.weight_sync.receiver import Receiver
-from nemo_rl_mg.weight_sync.sender import Sender
+from nemo_rl_mg.resharding.slices import all_tensors
+from nemo_rl_mg.weight_sync.connection import Connection, SharedPlan
+from nemo_rl_mg.weight_sync.planning import plan_sync
 
 
 def wait_until_ready(engines: EnginePool, recipe: ResolvedRecipe) -> None:
@@ -47,7 +46,9 @@ class WeightSyncManager:
         self.engines = engines
         self._policy = policy
         self._is_colocated = policy.recipe.generation.is_colocated
-        self._ends: tuple[WorkerGroup[Sender], WorkerGroup[Receiver]] | None = None
+        self.sent_bytes = 0  # from device to device, in the last transfer
+        self._plan: SharedPlan | None = None
+        self._connection: Connection | None = None
         self._version: int | None = None  # that the engines hold, if they hold one whole
         self._policy_changes: int | None = None  # the policy's count of them, when the engines last began to run
 
@@ -55,15 +56,9 @@ class WeightSyncManager:
         """Leaves the engines running on the policy's weights. Each token that they sample will record `version`."""
         self._policy_changes = None
         self.engines.pause()
-        self._replace_dead_engines()
-        if self._is_colocated:
-            self._policy.keep_on_host("optimizer")  # which makes room for a second copy of the weights
-            self.engines.wake_weights()
-        if version != self._version:
-            self._transfer(version)
-        if self._is_colocated:
-            self._policy.keep_on_host("optimizer", "weights")  # which makes room for the cache
-            self.engines.wake_kv_cache()
+        while not self._try_to_send(version):
+            if self._is_colocated:
+                self.engines.sleep()  # as they were at the start
         self.engines.resume()
         self._policy_changes = self._policy.changes
 
@@ -84,6 +79,25 @@ class WeightSyncManager:
             if self._policy_changes is not None:  # or else a sync has failed midway, and workers may be stuck in it
                 self._return_devices()
 
+    def _try_to_send(self, version: int) -> bool:
+        """False if an engine has died meanwhile."""
+        self._replace_dead_engines()
+        try:
+            if self._is_colocated:
+                self._policy.keep_on_host("optimizer")  # which makes room for a second copy of the weights
+                self.engines.wake_weights()
+            if version != self._version:
+                self._transfer(version)
+            if self._is_colocated:
+                self._policy.keep_on_host("optimizer", "weights")  # which makes room for the cache
+                self.engines.wake_kv_cache()
+        except RunError:
+            self._disconnect()  # first, since the other ranks may be waiting for the one that failed
+            if not self.engines.find_dead():
+                raise
+            return False
+        return True
+
     def _recover(self) -> None:
         version = self._version
         assert version is not None
@@ -103,8 +117,7 @@ class WeightSyncManager:
         dead = self.engines.find_dead()
         if not dead:
             return
-        self._version = None
-        self._ends = None  # a process group can't take a new member
+        self._disconnect()  # a process group can't take a new member
         if self._is_colocated:
             self._policy.keep_on_host("optimizer", "weights")  # vLLM starts only if its whole share of a device is free
         self.engines.restart(dead)
@@ -113,46 +126,26 @@ class WeightSyncManager:
                 replica.workers.call(lambda worker: worker.sleep())  # like the others
 
     def _transfer(self, version: int) -> None:
-        """The trainer fills each bucket while the engines read the one before.
-
-        Both must end before the next round, in which the trainer reuses the memory that the engines have just read.
-        """
         self._version = None
-        senders, receivers = self._ends or self._connect()
-        senders.call(lambda sender: sender.begin())
-        receiving = receivers.submit(lambda receiver: receiver.begin())
-        while True:
-            sending = senders.submit(lambda sender: sender.send_next())
-            wait([*sending, *receiving])
-            buckets = [call.result() for call in sending]
-            if buckets[0] is None:
-                break
-            receiving = self._deliver([bucket for bucket in buckets if bucket], receivers)
-        receivers.call(lambda receiver: receiver.finish(version))
-        senders.call(lambda sender: sender.finish())
+        if self._plan is None:
+            self._plan = self._make_plan()
+        if self._connection is None:
+            self._connection = Connection(self._policy.recipe, self._policy.cluster.store)
+            self._connection.open(self._policy.workers, self.engines.workers, self._plan)
+        self.sent_bytes = self._connection.sync(version)
         self._version = version
 
-    def _deliver(self, buckets: list[BucketMetadata], receivers: WorkerGroup[Receiver]) -> list[Call[None]]:
-        """`buckets` has each trainer rank's. Colocated, engine rank r is on the device of trainer rank r."""
-        if not self._is_colocated:
-            return _receive(receivers, buckets[0])
-        return [call for rank, bucket in enumerate(buckets) for call in _receive(receivers.rank(rank), bucket)]
+    def _make_plan(self) -> SharedPlan:
+        """It holds for the whole run. All replicas are alike, so only the first is asked."""
+        holdings = self._policy.workers.call(lambda worker: worker.held_weights().holdings())
+        tensors = all_tensors(holdings)
+        replica = self.engines.replicas[0].workers
+        asked = [share(tensors)] * len(replica)
+        needs = wait(replica.submit_each(lambda worker, tensors: worker.engine.weights.needs(tensors), asked))
+        return SharedPlan(plan_sync(self._policy.recipe, holdings, tensors, needs))
 
-    def _connect(self) -> tuple[WorkerGroup[Sender], WorkerGroup[Receiver]]:
-        recipe = self._policy.recipe
-        bucket_bytes = int(recipe.generation.bucket_mib * 2**20)
-        engine_ranks = self.engines.workers
-        group = None
-        if not self._is_colocated:
-            group = WeightSyncGroup(self._policy.cluster.store, secrets.token_hex(), size=1 + len(engine_ranks))
-        senders = self._policy.workers.attach(
-            "sender", lambda worker, rank: Sender(worker.weights, worker.device, bucket_bytes, group, rank)
-        )
-        receivers = engine_ranks.attach("receiver", lambda worker, rank: Receiver(worker, recipe, group, rank))
-        wait([*senders.starting, *receivers.starting])  # together, since each waits in the group for the others
-        self._ends = senders, receivers
-        return self._ends
-
-
-def _receive(receivers: WorkerGroup[Receiver], bucket: BucketMetadata) -> list[Call[None]]:
-    return receivers.submit(lambda receiver: receiver.receive(bucket))
+    def _disconnect(self) -> None:
+        self._version = None
+        if self._connection is not None:
+            self._connection.cancel()
+        self._connection = None

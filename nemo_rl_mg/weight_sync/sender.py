@@ -1,91 +1,60 @@
-"""The trainer's end of a sync: it packs the exported weights into buckets. It runs beside each trainer rank."""
+"""The trainer's end of a sync. It runs beside each trainer rank."""
 
-from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
-from nemo_rl_mg.weight_sync.buckets import (
-    BucketMetadata,
-    Buffer,
-    TensorMetadata,
-    Weights,
-    WeightSyncGroup,
-    aligned,
-    device_id,
-    finish_copies,
-    one_thread,
-)
+from nemo_rl_mg.resharding.exchange import Exchange, Read, own_pieces
+from nemo_rl_mg.resharding.plan import Schedule
+from nemo_rl_mg.weight_sync.checksums import add_checksum
+from nemo_rl_mg.weight_sync.group import SyncReport, WeightSyncGroup, copying_beside
+from nemo_rl_mg.weight_sync.handover import TrainerEnd
+
+if TYPE_CHECKING:
+    from nemo_rl_mg.models.held_weights import HeldWeights
 
 
 class Sender:
-    """Every rank goes through `export_weights()`, which gathers each tensor whole from all of them.
-
-    With a `group`, rank 0 broadcasts the buckets, and the others keep nothing. Without one, each rank fills buckets
-    of its own, for the colocated engine on its device.
-    """
+    """It sends its slices to those that need them. For a colocated engine, it also receives and passes on buckets."""
 
     def __init__(
         self,
-        export_weights: Callable[[], Weights],
+        held_weights: Callable[[], "HeldWeights"],
         device: torch.device,
-        bucket_bytes: int,
-        group: WeightSyncGroup | None = None,
-        rank: int = 0,
+        group: WeightSyncGroup,
+        schedule: Schedule,
+        invitation: bytes | None,
     ) -> None:
-        self._export_weights = export_weights
-        self._device = device
-        self._bucket_bytes = bucket_bytes
-        self._is_colocated = group is None
-        self._process_group = group.join(0, device) if group and rank == 0 else None
-        self._filling = Buffer(device, is_shared=self._is_colocated)
-        self._in_flight = Buffer(device, is_shared=self._is_colocated)
-        self._buckets: Iterator[BucketMetadata] = iter(())
+        """`invitation` is from the engine on its device, if there is one. Returns once the group has all its ranks."""
+        self._held_weights = held_weights
+        self._group = group
+        self._engine = TrainerEnd(invitation, device, group) if invitation else None
+        self._wire = group.join(schedule.rank, device)
+        self._exchange = Exchange(schedule, self._wire, is_shared=self._engine is not None)
 
-    def begin(self) -> None:
-        self._buckets = self._fill_buckets()
+    def send(self, verify: bool) -> SyncReport:
+        read = self._held_weights().read
+        sent_before = self._wire.sent_bytes
+        with self._exchange.releasing(), copying_beside(self._group):
+            if self._engine:
+                self._engine.hand_over(self._exchange, read)
+            else:
+                for _ in self._exchange.run(read):  # nothing arrives
+                    pass
+        checksums = _checksums(self._exchange.schedule, read) if verify else {}
+        return SyncReport(self._wire.sent_bytes - sent_before, checksums)
 
-    def send_next(self) -> BucketMetadata | None:
-        """None after the last. It overwrites the bucket before the last, which the engines must be done with."""
-        with one_thread():
-            return next(self._buckets, None)
 
-    def finish(self) -> None:
-        """Once the engines have."""
-        self._filling.release()
-        self._in_flight.release()
+def _checksums(schedule: Schedule, read: Read) -> dict[int, dict[str, int]]:
+    """Of all that this rank gives to the first rank of each chain. The chain's other ranks must end with the same."""
+    given = []
+    for messages in schedule.sends.values():
+        given += [(message.receiver, piece) for message in messages for piece in message.pieces]
+    if schedule.chain[:1] == [schedule.rank]:
+        given += [(schedule.rank, piece) for bucket in schedule.buckets for piece in own_pieces(schedule, bucket)]
 
-    def _fill_buckets(self) -> Iterator[BucketMetadata]:
-        """A tensor is never split: one that is larger than a bucket gets a larger bucket to itself."""
-        tensors: list[TensorMetadata] = []
-        size = 0
-        for name, tensor in self._export_weights():
-            if tensors and size + tensor.nbytes > self._bucket_bytes:
-                yield self._send(tensors, size)
-                tensors, size = [], 0
-            metadata = TensorMetadata(name, tensor.dtype, tuple(tensor.shape), offset=size)
-            if self._is_colocated or self._process_group is not None:
-                self._copy_in(tensor, metadata)
-            tensors.append(metadata)
-            size += aligned(tensor.nbytes)
-        yield self._send(tensors, size)
-
-    def _copy_in(self, tensor: Tensor, metadata: TensorMetadata) -> None:
-        # A trainer on a CPU has a function mode on, which would cost more than the copy of a small tensor does.
-        with torch._C.DisableTorchFunction():
-            self._filling.wait()
-            self._filling.reserve(max(tensor.nbytes, self._bucket_bytes))  # it grows only at a bucket's first tensor
-            metadata.view(self._filling.data).copy_(tensor)
-
-    def _send(self, tensors: list[TensorMetadata], size: int) -> BucketMetadata:
-        full = self._filling
-        self._filling, self._in_flight = self._in_flight, full
-        if self._is_colocated:
-            finish_copies(self._device)
-            handle = bytes(ForkingPickler.dumps(reduce_tensor(full.data)))
-            return BucketMetadata(tensors, size, handle, device_id(self._device))
-        if self._process_group is not None:
-            full.broadcast = self._process_group.broadcast([full.data[:size]])  # it does not wait
-        return BucketMetadata(tensors, size)
+    checksums: dict[int, dict[str, int]] = {}
+    for receiver, piece in given:
+        add_checksum(checksums.setdefault(receiver, {}), piece.name, piece.box, read(piece.name, piece.box))
+    return checksums

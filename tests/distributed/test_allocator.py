@@ -3,7 +3,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nemo_rl_mg.distributed.allocator import no_expandable_segments
-from nemo_rl_mg.weight_sync.sender import Sender
+from nemo_rl_mg.resharding.exchange import Exchange
+from nemo_rl_mg.resharding.plan import Chain, make_plan
+from nemo_rl_mg.resharding.slices import Box, Holdings, Slice, TensorInfo
+from nemo_rl_mg.resharding.wire import Wire
 
 OTHERS = "max_split_size_mb:64,roundup_power2_divisions:[256:1,>:2]"
 read_settings = torch._C._accelerator_getAllocatorSettings
@@ -18,14 +21,14 @@ def set_settings():
 
 
 class Allocations(TorchDispatchMode):
-    """The allocator's settings at each `new_empty`."""
+    """The allocator's settings at each `empty`."""
 
     def __init__(self):
         super().__init__()
         self.settings = []
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        if function is torch.ops.aten.new_empty.default:
+        if function is torch.ops.aten.empty.memory_format:
             self.settings.append(read_settings())
         return function(*arguments, **(options or {}))
 
@@ -36,16 +39,16 @@ def test_only_the_buckets_are_allocated_without_expandable_segments(set_settings
     set_settings(users)
     during_export = []
 
-    def weights():
-        for name in "abc":
-            during_export.append(read_settings())
-            yield name, torch.ones(100)
+    def read(name, box):
+        during_export.append(read_settings())
+        return torch.ones(box.shape)
 
-    sender = Sender(weights, torch.device("cpu"), 512)
-    sender.begin()
+    slices = [Slice(name, Box.whole([100])) for name in "abc"]
+    holdings = Holdings(dict.fromkeys("abc", TensorInfo((100,), torch.float32)), slices)
+    (schedule,) = make_plan([holdings], [Chain([0], [[one] for one in slices])], 512).schedules
+    exchange = Exchange(schedule, Wire(None, 0, 1, torch.device("cpu")))
     with Allocations() as allocations:
-        while sender.send_next():
-            pass
+        assert len(list(exchange.run(read))) == 3
     assert allocations.settings == [f"expandable_segments:False,{OTHERS}"] * 2
     assert during_export == [users] * 3
 

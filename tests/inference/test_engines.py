@@ -1,5 +1,6 @@
 """Both engines sample what the trainer scores, before and after new weights."""
 
+import itertools
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +17,9 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.kernels import token_logprobs
+from nemo_rl_mg.resharding.exchange import unpack
 from nemo_rl_mg.rollout.sampler import request_seed
+from nemo_rl_mg.weight_sync.receiver import load_buckets
 from tests.support import engines, oracle
 from tests.support.engines import decode, generate, sync, worker_for
 from tests.support.models import MODELS
@@ -105,24 +108,52 @@ def test_weights_arrive_whole_whatever_the_engine_held_before(apart, small_model
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_missing_or_misshapen_tensor_is_named_and_the_engine_will_not_generate(apart, small_model, backend):
+def test_weights_that_do_not_fill_the_engine_exactly_once_are_named_before_any_is_sent(apart, small_model, backend):
     recipe, name = recipe_on(backend, small_model("qwen3_moe")), "model.layers.2.mlp.experts.1.up_proj.weight"
 
     def send_wrong():
         worker, weights = worker_for(recipe), oracle.read_weights(recipe.model.name)
-        for wrong in ({key: value for key, value in weights.items() if key != name}, weights | {name: torch.ones(1)}):
-            with pytest.raises(RunError, match=name):
+        before = generate(worker, PROMPTS)
+
+        def without(missing):
+            return {key: value for key, value in weights.items() if key != missing}
+
+        fused = {"model.layers.2.mlp.experts.gate_up_proj": torch.ones(4, 64, 64)}
+        cases = [
+            (without(name), r"layers\.2\.mlp\.experts\.\S+ would not be loaded at \[1, 32, 0\]"),
+            (without("model.norm.weight"), r"model\.norm\.weight would not be loaded"),
+            (weights | {name: torch.ones(1)}, name),
+            (weights | {"model.embed_tokens.weight": torch.ones(102, 64)}, "model.embed_tokens.weight"),
+            (weights | {"model.layers.0.mlp.gate.bias": torch.ones(4)}, "no place for model.layers.0.mlp.gate.bias"),
+            (weights | fused, r"layers\.2\.mlp\.experts\..* would be written twice"),
+        ]
+        for wrong, message in cases:
+            with pytest.raises(RunError, match=message):
                 sync(worker, wrong)
-            with pytest.raises(RunError, match="before all of its weights had arrived"):
-                generate(worker, PROMPTS)
-        sync(worker, weights)
-        assert len(decode(worker, [])) == 2 * len(PROMPTS)
-        worker.engine.begin_load()
-        worker.engine.weights.load(item for item in weights.items() if item[0] != "model.norm.weight")
-        with pytest.raises(RunError, match=r"model.norm.weight was not loaded"):
-            worker.engine.weights.finish()
+        np.testing.assert_array_equal(joined(generate(worker, PROMPTS)), joined(before))
 
     apart(send_wrong)
+
+
+@pytest.mark.parametrize(("backend", "family"), BOTH)
+def test_after_half_a_sync_an_engine_will_not_generate_and_the_next_one_mends_it(apart, small_model, backend, family):
+    recipe, other = recipe_on(backend, small_model(family)), small_model(family, seed=1)
+
+    def break_off():
+        worker, first = worker_for(recipe), oracle.read_weights(recipe.model.name)
+        for buckets in range(1, 8):  # so that some end within a layer
+            schedule, arrivals = engines.buckets_for(worker.engine.weights, recipe, first)
+            second_schedule, second = engines.buckets_for(worker.engine.weights, recipe, oracle.read_weights(other))
+            worker.begin_load()
+            for index, data in itertools.islice(arrivals, buckets):
+                worker.engine.weights.load(unpack(schedule.buckets[index], data))
+            with pytest.raises(RunError, match="before all of its weights had arrived"):
+                worker.step()
+            load_buckets(worker, second_schedule, second, version=1, verify=False)
+            yield generate(worker, PROMPTS[:1])
+
+    for completions in apart(lambda: list(break_off())):
+        np.testing.assert_allclose(joined(completions), scored(other, PROMPTS[:1], completions), atol=1e-4)
 
 
 @pytest.mark.parametrize(("backend", "family"), BOTH)
@@ -359,7 +390,7 @@ def test_a_float32_router_bias_keeps_its_bits_in_a_bfloat16_model(apart, small_m
     def received():
         worker = worker_for(recipe)
         sync(worker, weights | {name: weights[name].flip(0)})
-        return worker.engine.weights._place_of(name)[0].tolist()
+        return worker.engine.weights._place_of(name).tolist()
 
     assert apart(received) == bias.flip(0).tolist()
 

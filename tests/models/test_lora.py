@@ -42,7 +42,7 @@ def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family
         rank.worker.export(tmp_path / "hf")
         rank.worker.export_adapter(tmp_path)
         model = rank.worker.model
-        factors = model.adapters.factors(model.export_weights)
+        factors = model.adapters.factors()
         return rank.logprobs(batch), rank.logprobs(batch, reference=True), factors, rank.gradients(batch)
 
     (tmp_path / "hf").mkdir()

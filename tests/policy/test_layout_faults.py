@@ -134,7 +134,7 @@ def test_tied_embeddings_stay_equal_across_stages_and_are_sent_once(small_model,
         for seed in range(3):
             rank.update(oracle.random_batch(seed=seed))
         return rank.worker.model.chunks[0].shared_embedding_or_output_weight(), [
-            name for name, _ in rank.worker.weights()
+            name for name, _ in rank.worker.model.export_weights()
         ]
 
     (first, names), *_, (last, _) = run_ranks(stages, lambda: [getattr(x, "data", x) for x in three_steps()])

@@ -15,7 +15,7 @@ PROMPTS = [[3, 4, 5], [3, 4, 5], [9, 8, 7, 6, 5]]
 
 # Not Qwen3-Next: these ranks fork from a trainer's process, where `transformers` has already taken the trainer's scans.
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_h_moe", "deepseek_v3"])
-def test_it_takes_weights_by_handle_and_samples_from_them(small_model, family):
+def test_it_takes_weights_from_the_gpu_and_samples_from_them(small_model, family):
     folder = agreement.model_for(small_model, family, "bfloat16")
     recipe = gpu_recipe_for(folder, "portable", "generation.backend=transformers generation.top_k=101")
 

@@ -13,10 +13,14 @@ import torch
 
 from nemo_rl_mg.config import ResolvedRecipe, Sampling
 from nemo_rl_mg.inference.launch import engine_class
+from nemo_rl_mg.inference.partial_tensor import as_tensor
 from nemo_rl_mg.inference.requests import Request
 from nemo_rl_mg.inference.worker import EngineWorker
-from nemo_rl_mg.weight_sync.receiver import Receiver
-from nemo_rl_mg.weight_sync.sender import Sender
+from nemo_rl_mg.resharding.exchange import Exchange, unpack
+from nemo_rl_mg.resharding.slices import Box, Holdings, Slice, TensorInfo, all_tensors, matrix_shape
+from nemo_rl_mg.resharding.wire import Wire
+from nemo_rl_mg.weight_sync.planning import plan_sync
+from nemo_rl_mg.weight_sync.receiver import load_buckets
 from tests.support import oracle
 
 IDS = itertools.count()
@@ -37,7 +41,7 @@ def _worker(recipe):
 
 def new_worker(recipe, stop_ids):
     worker = EngineWorker(engine_class(recipe)(recipe, Path(recipe.model.name), stop_ids, False))
-    worker.receiver = Receiver(worker, recipe)
+    worker.recipe = recipe
     return worker
 
 
@@ -48,14 +52,23 @@ def worker_for(recipe):
     return worker
 
 
-def sync(worker, weights, version=0, device="cpu", bucket_bytes=20_000):
-    """In buckets so small that they split layers."""
-    sender = Sender(weights.items, torch.device(device), bucket_bytes)
-    sender.begin()
-    worker.receiver.begin()
-    for bucket in iter(sender.send_next, None):
-        worker.receiver.receive(bucket)
-    worker.receiver.finish(version)
+def buckets_for(engine_weights, recipe, weights, device="cpu", bucket_bytes=20_000):
+    """A real plan and exchange within this process, from whole tensors, in buckets so small that they split layers."""
+    tensors = {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in weights.items()}
+    holdings = [Holdings(tensors, [Slice(name, Box.whole(info.shape)) for name, info in tensors.items()])]
+    tensors = all_tensors(holdings)
+    recipe = recipe.replace(generation=recipe.generation.replace(bucket_mib=bucket_bytes / 2**20))
+    (schedule,) = plan_sync(recipe, holdings, tensors, [engine_weights.needs(tensors)]).schedules
+
+    def read(name, box):
+        return box.of(weights[name].view(matrix_shape(weights[name].shape)))
+
+    return schedule, Exchange(schedule, Wire(None, 0, 1, torch.device(device))).run(read)
+
+
+def sync(worker, weights, version=0, **options):
+    schedule, arrivals = buckets_for(worker.engine.weights, worker.recipe, weights, **options)
+    load_buckets(worker, schedule, arrivals, version, verify=False)
 
 
 def requests_for(prompts, length=12, **sampling):
@@ -134,7 +147,7 @@ LOADABLE = {
 
 
 def left_unloaded(recipe, weights):
-    """vLLM's own model, never run: the parameters that its loader does not name, or leaves a NaN in."""
+    """vLLM's own model, never run: the parameters that a planned sync leaves a NaN in."""
     worker_for(recipe.replace(generation=recipe.generation.replace(backend="transformers", vllm={})))
     engine_class(recipe)
     from vllm import EngineArgs
@@ -145,7 +158,7 @@ def left_unloaded(recipe, weights):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from nemo_rl_mg.inference.vllm_engine import engine_arguments
-    from nemo_rl_mg.inference.vllm_weights import loadable
+    from nemo_rl_mg.inference.vllm_weights import VllmWeights
 
     config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
@@ -157,5 +170,7 @@ def left_unloaded(recipe, weights):
             model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
-        unnamed = loadable(dict(model.named_parameters())) - loadable(model.load_weights(weights.items()))
-    return [*unnamed, *(name for name, parameter in model.named_parameters() if parameter.isnan().any())]
+        schedule, arrivals = buckets_for(VllmWeights(model, config), recipe, weights)
+        for index, data in arrivals:  # with no reload, which would pack the experts for a kernel
+            model.load_weights((one.name, as_tensor(one)) for one in unpack(schedule.buckets[index], data))
+    return [name for name, parameter in model.named_parameters() if parameter.isnan().any()]

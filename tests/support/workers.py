@@ -59,7 +59,10 @@ class Rank:
         return result.metrics | {"sums": result.sums}
 
     def weights(self):
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.weights()}
+        """By the bridge's own export, which shares no code with our import, export and sync."""
+        self.worker.optimizer.finish_parameter_sync()
+        exported = self.worker.model.export_weights(self.worker.optimizer.read)
+        return {name: tensor.to("cpu", copy=True) for name, tensor in exported}
 
     def gradients(self, batch, loss=oracle.plain_loss, **scoring):
         """Those that the optimizer would step with, by their names in a checkpoint."""
@@ -82,7 +85,7 @@ class Rank:
             tensor.data = getattr(tensor, "main_grad", torch.zeros_like(tensor)).to(tensor.dtype)
         model = self.worker.model
         if model.adapters:
-            result = model.adapters.factors(model.export_weights)
+            result = model.adapters.factors()
         else:
             result = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in model.export_weights()}
         for tensor, data in tensors.items():

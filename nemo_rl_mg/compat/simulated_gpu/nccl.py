@@ -37,10 +37,35 @@ class _StandaloneGroup:
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size)  # type: ignore[call-arg]
+        self._batch: list[Any] | None = None
 
     def broadcast(self, tensors: list[Tensor]) -> Any:
         require_gpu("NCCL", tensors)
         return self._gloo.broadcast(tensors)
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> None:
+        self._add_to_batch(self._gloo.send, tensors, peer)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> None:
+        self._add_to_batch(self._gloo.recv, tensors, peer)
+
+    def _start_coalescing(self) -> None:
+        self._batch = []
+
+    def _end_coalescing(self) -> Any:
+        works, self._batch = self._batch, None
+        for work in works or []:
+            work.wait()
+        return SimpleNamespace(is_completed=lambda: True, wait=lambda: True)
+
+    def abort(self) -> None:
+        self._gloo.abort()
+
+    def _add_to_batch(self, transfer: Callable[..., Any], tensors: list[Tensor], peer: int) -> None:
+        require_gpu("NCCL", tensors)
+        if self._batch is None:
+            raise RuntimeError("Outside a batch, NCCL runs a rank's transfers in turn, and two ranks may deadlock.")
+        self._batch.append(transfer(tensors, peer, 0))
 
 
 def _waited_for_once(transfer: Callable[..., Any]) -> Callable[..., Any]:

@@ -94,5 +94,8 @@ def _from_the_gpu(weights: Weights) -> Weights:
             weight = next(weights, None)
             if weight is None:
                 return
-            require_gpu("vLLM's weight loader", weight)
+            _, tensor = weight
+            if not tensor.is_meta:  # as it is while a sync is planned
+                received = getattr(tensor, "received", None)  # the slices of a tensor that is not whole
+                require_gpu("vLLM's weight loader", received.matrices.values() if received else [tensor])
         yield weight
