@@ -2,7 +2,7 @@
 defaults: base/math.yaml
 model: {name: deepseek-ai/DeepSeek-V3, recompute_activations: true}
 cluster: {nodes: 64}
-parallel: {tensor: 2, pipeline: 8, expert: 32}
+parallel: {pipeline: 8, expert: 32}
 generation:
   samples_per_prompt: 32
   max_new_tokens: 4096
@@ -11,4 +11,4 @@ generation:
   data_parallel: 16
   expert_parallel: true
 optimizer: {lr: 3.0e-7, warmup_steps: 50, warmup_start_lr: 3.0e-8}
-train: {prompts_per_step: 128}
+train: {prompts_per_step: 256}

@@ -1,7 +1,7 @@
 defaults: base/math.yaml
 model: {name: Qwen/Qwen3-235B-A22B, recompute_activations: true}
 cluster: {nodes: 16}
-parallel: {tensor: 2, pipeline: 8, expert: 8}
+parallel: {pipeline: 8, expert: 16}
 generation:
   samples_per_prompt: 32
   max_new_tokens: 8192

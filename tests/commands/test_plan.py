@@ -105,7 +105,7 @@ def test_the_hosts_copy_one_checkpoint_between_them(tmp_path, layout):
 def test_routes_wait_where_they_are_made_and_are_copied_where_they_train(tmp_path):
     changes = ["cluster.nodes=5", "generation.dedicated_devices=8", "parallel.pipeline=2", "train.max_staleness=1"]
     hosts = plan_of(recipe_of(QWEN_30B, tmp_path, *changes))["hosts"]
-    routes = 64 * 32 * 4608 * 48 * 8 * 2  # prompts, samples, tokens, layers, experts a token, bytes
+    routes = 64 * 32 * 4608 * 48 * 8  # prompts, samples, tokens, layers and experts a token, of one byte each
     # Each of the two stages needs all the routes, and has two nodes. The engines hold two steps.
     assert [host["train"]["object_store"] for host in hosts] == [routes // 2] * 4 + [2 * routes]
 

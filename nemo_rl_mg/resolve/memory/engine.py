@@ -74,7 +74,7 @@ class EngineMemory:
         for weight in self._weights[stage]:
             is_whole_expert = weight.kind == "experts" and self._generation.expert_parallel
             largest = max(largest, weight.size if is_whole_expert else self._slice_size(weight))
-        return max(int(self._generation.bucket_mib * 2**20), largest * dtype_bytes(self._recipe))
+        return max(self._generation.bucket_bytes, largest * dtype_bytes(self._recipe))
 
     def embedding_copies(self) -> int:
         """In one pipeline. The output layer counts as one."""

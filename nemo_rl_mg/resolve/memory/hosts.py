@@ -1,13 +1,14 @@
 """What each host holds: what its trainer ranks keep there, its processes, and its part of Ray's object store."""
 
 from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.models.families import shape_of
 from nemo_rl_mg.resolve.memory.architecture import architecture_of
 from nemo_rl_mg.resolve.memory.phases import Phases
 from nemo_rl_mg.resolve.memory.state import GIB, Parts
 from nemo_rl_mg.resolve.memory.step import Step
 
 PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": GIB}  # a worker's Python, libraries and staging buffers
-ROUTE_BYTES = 2  # an expert's number
+EXPERTS_IN_A_BYTE = 256  # a route takes two bytes if there are more
 KEPT_ID_BYTES = 4
 KEPT_MARGIN = 32  # the ids that an engine records beyond the top-k, for ties
 TEACHER_ENTRY_BYTES = 8  # an id and its log-prob
@@ -55,7 +56,7 @@ class _ObjectStore:
         self._generated_bytes = 0
         if generation.replay_routes:
             routes = step.samples * step.longest_sequence * len(model.layers) * model.experts_per_token
-            self._generated_bytes += routes * ROUTE_BYTES
+            self._generated_bytes += routes if shape_of(recipe).experts <= EXPERTS_IN_A_BYTE else 2 * routes
         if recipe.generates and generation.replay_kept_set:
             self._generated_bytes += response_tokens * ((generation.top_k or 0) + KEPT_MARGIN) * KEPT_ID_BYTES
         self._teacher_bytes = 0
