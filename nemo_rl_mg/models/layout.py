@@ -101,8 +101,8 @@ def _objections(parallel: Parallel, ranks: int, shape: Shape) -> Iterator[str]:
     yield from _unless_it_divides(parallel, ["expert"], {"the number of experts": shape.experts})
     yield from _unless_it_divides(parallel, ["expert_tensor"], shape.by_expert_tensor)
 
-    if parallel.fully_sharded and parallel.tensor * parallel.pipeline * parallel.expert_tensor > 1:
-        yield "parallel.fully_sharded goes only with data, context and expert parallelism"
+    if parallel.fully_sharded and parallel.pipeline > 1:
+        yield "parallel.fully_sharded does not go with pipeline parallelism"
     if parallel.virtual_pipeline > 1 and parallel.pipeline == 1:
         yield "parallel.virtual_pipeline needs parallel.pipeline above 1"
     stages = parallel.pipeline * parallel.virtual_pipeline

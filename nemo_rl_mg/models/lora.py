@@ -90,14 +90,15 @@ class Adapters:
         return self._peft.disable_adapter(self._chunks)
 
     @torch.no_grad()
-    def merged(self, weight: Tensor) -> Tensor:
+    def merged(self, weight: Tensor, read: Callable[[Tensor], Tensor]) -> Tensor:
+        """`read` gives a parameter's values."""
         adapter = self._adapters.get(weight)
         if adapter is None:
-            return weight
+            return read(weight)
         merged = LoRAMerge().merge(
-            weight.float(),
-            adapter.linear_out.weight.float(),
-            adapter.linear_in.weight.float(),
+            read(weight).float(),
+            read(adapter.linear_out.weight).float(),
+            read(adapter.linear_in.weight).float(),
             self._alpha,
             self._lora_rank,
             tp_group=adapter.tp_group,

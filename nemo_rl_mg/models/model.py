@@ -2,7 +2,9 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from nemo_rl_mg.models.building import build_chunks
 from nemo_rl_mg.models.families import family_of, shape_of
 from nemo_rl_mg.models.folder import is_trained, stored_tensors
 from nemo_rl_mg.models.held_weights import HeldWeights
+from nemo_rl_mg.models.hollow import hollow_parameters
 from nemo_rl_mg.models.lora import Adapters
 from nemo_rl_mg.models.placements import ShardOf, place_parameters, whole_shard, without_padding
 from nemo_rl_mg.models.value_head import replace_output_layer
@@ -44,17 +47,24 @@ class Model:
         except ValueError as error:
             raise InputError(f"model.name: Megatron-Bridge can't import it: {error}") from error
         self.hf_config = self.bridge.hf_pretrained.config.get_text_config()
-        self.chunks = build_chunks(self.bridge, recipe, family)
+        # FSDP shards a hollow model, and only then is it imported. A family that imports in a way of its own needs
+        # whole parameters for that.
+        self.is_hollow = recipe.parallel.fully_sharded and follows_its_mappings(self.bridge._model_bridge)
+        with hollow_parameters() if self.is_hollow else nullcontext():
+            self.chunks = build_chunks(self.bridge, recipe, family)
         self.config = self.chunks[0].config
         self.adapters: Adapters | None = None
 
         # A task maps one of Megatron's parameters to its names in the folder.
         self._tasks = self._conversion_tasks()
         self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
+        self._replaced: set[str] = set()  # the folder's names for an output layer that a value head has replaced
 
     def import_weights(self, shard_of: ShardOf = whole_shard) -> None:
         """Read this rank's slices of the folder's weights. Any that is missing, extra or misshapen is an error."""
         stored = {name: one for name, one in stored_tensors(self.folder).items() if is_trained(name, self.hf_config)}
+        for name in self._replaced:
+            stored.pop(name, None)
         shapes = {name: info.shape for name, info in self.placements.tensors.items()}
         for name, tensor in self._gather_in_stage(read=lambda weight: torch.empty_like(weight, device=self._device)):
             shapes[name] = tuple(tensor.shape)
@@ -66,20 +76,23 @@ class Model:
             return
         importing.read_slices(self.placements, stored, shard_of, self._recipe.generation.bucket_bytes)
         importing.convert_gathered(self.bridge, self.placements, shard_of)
-        family_bridge.finalize_hf_import(self.chunks)  # which copies tied embeddings to the last pipeline stage
+        # This copies tied embeddings to the last pipeline stage. It also reads Mamba's parameters, for a cache that
+        # only inference uses, and under FSDP they have no memory.
+        if not self.is_hollow:
+            family_bridge.finalize_hf_import(self.chunks)
 
     def set_trainable_parameters(self, role: Role = "policy") -> None:
-        """After the import, since the folder has neither adapters nor a value head."""
+        """Also adds what the folder does not have: adapters, and a value head."""
         is_trained_role = role != "teacher"
         for chunk in self.chunks:
             chunk.requires_grad_(is_trained_role)
         if self._recipe.model.freeze_router:
             self._freeze_routers()
+        if role == "critic":
+            self._forget_output_layer()
         if self._recipe.model.lora and is_trained_role:
             self.adapters = Adapters(self.chunks, self._tasks, self.placements, self._recipe)
         if role == "critic":  # after the adapters, which would freeze the value head too
-            self._tasks = [task for task in self._tasks if "output_layer" not in task.global_param_name]
-            self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
             for chunk in self.chunks:
                 replace_output_layer(chunk)
 
@@ -97,7 +110,10 @@ class Model:
 
     def export_weights(self, read: Read | None = None) -> Iterator[tuple[str, Tensor]]:
         """The bridge's own export, which is slow: each whole tensor in turn, on every rank, with adapters merged."""
-        return self._export(self._tasks, read or self._with_adapter_merged)
+        read = read or _as_it_is
+        if self.adapters:
+            read = partial(self.adapters.merged, read=read)
+        return self._export(self._tasks, read)
 
     def sharded_weights(self) -> dict[int, dict[str, ShardedTensor | ShardedTensorFactory]]:
         """For a checkpoint, by chunk and name. With LoRA, only those that learn.
@@ -136,8 +152,15 @@ class Model:
                 if isinstance(module, TopKRouter):
                     module.requires_grad_(False)
 
-    def _with_adapter_merged(self, weight: Tensor) -> Tensor:
-        return weight if self.adapters is None else self.adapters.merged(weight)
+    def _forget_output_layer(self) -> None:
+        kept = []
+        for task in self._tasks:
+            if "output_layer" in task.global_param_name:
+                self._replaced.update(task.hf_param_names)
+            else:
+                kept.append(task)
+        self._tasks = kept
+        self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
 
     def _gather_in_stage(self, read: Read) -> Iterator[tuple[str, Tensor]]:
         """The whole tensors of this pipeline stage that are no plain slices. Each of its ranks must read to the end."""

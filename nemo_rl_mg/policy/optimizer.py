@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.models.model import Model, Read
+from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.models.placements import whole_shard
 from nemo_rl_mg.policy.host_state import HostState
 from nemo_rl_mg.policy.shares import Entry, share_of
@@ -28,10 +28,6 @@ StateDict = dict[str, Any]  # Megatron's nested mapping, of sharded tensors or o
 
 class Optimizer:
     """Ranks that have the same weights each have a share of their optimizer state."""
-
-    # How an export gets a parameter's values, where the parameter does not hold them. With None, the model reads its
-    # own, and merges any adapter in.
-    read: Read | None = None
 
     def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
         self.model = model
@@ -85,6 +81,10 @@ class Optimizer:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._is_gathered = True
+
+    def read(self, parameter: Tensor) -> Tensor:
+        """Its values. Under FSDP it does not hold them, and all its data-parallel ranks must ask together."""
+        return parameter
 
     def shard_of(self, parameter: Tensor) -> tuple[Tensor, int]:
         """This rank's stretch of the flattened parameter, and where in it that starts."""

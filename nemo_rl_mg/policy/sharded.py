@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nemo_rl_mg.compat import megatron_adam
 from nemo_rl_mg.compat.megatron_adam import local, new_moments
+from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy.optimizer import Optimizer, StateDict
 from nemo_rl_mg.policy.shares import share_of
@@ -19,6 +20,13 @@ from nemo_rl_mg.policy.shares import share_of
 
 class ShardedOptimizer(Optimizer):
     """Its checkpoints have the same whole tensors as any layout's."""
+
+    def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
+        super().__init__(model, recipe, device)
+        self.finish_parameter_sync()
+        if model.is_hollow:
+            model.import_weights(self.shard_of)
+            self._copy_weights_to_masters()
 
     def step(self) -> dict[str, float]:
         metrics = super().step()
@@ -29,6 +37,9 @@ class ShardedOptimizer(Optimizer):
         """Let go of every gathered weight. FSDP would keep the embeddings."""
         self._fsdp.synchronize_param_gather()
         self._fsdp.all_gather_pipeline.reset(preserve_non_fsdp_units=False)
+        # This gathers nothing. It gives the modules their own parameters back, in the place of the optimizer's
+        # DTensors, which the bridge would take for tensors that need no gather from the tensor-parallel ranks.
+        self._fsdp.start_param_sync()
 
     def read(self, parameter: Tensor) -> Tensor:
         if parameter not in self._masters:  # a module's buffer, which FSDP leaves whole
@@ -64,6 +75,12 @@ class ShardedOptimizer(Optimizer):
     def finish_load(self, loaded: StateDict) -> None:
         for name, values in loaded.get("whole", {}).items():
             self._entries[name].data.copy_(values)
+
+    @torch.no_grad()
+    def _copy_weights_to_masters(self) -> None:
+        for parameter, master in self._masters.items():
+            if parameter.requires_grad:  # a frozen one has no float32 copy
+                local(master).view(-1).copy_(self._slice(parameter))
 
     def _optimizer_state(self, parameter: Tensor) -> dict[str, Tensor]:
         """This rank's slices of the master weight and the moments, by Megatron's names for them."""

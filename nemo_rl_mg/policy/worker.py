@@ -46,7 +46,8 @@ class PolicyWorker:
         self._exits.enter_context(runtime.parallel_state(recipe.parallel, recipe.train.seed))
 
         self.model = Model(recipe)
-        self.model.import_weights()
+        if not self.model.is_hollow:  # or `ShardedOptimizer` imports it, once it is sharded
+            self.model.import_weights()
         self.model.set_trainable_parameters(role)
         self.routers = Routers(self.model, self.device)
         if recipe.train.share_prompts:
@@ -168,7 +169,7 @@ class PolicyWorker:
     def export_adapter(self, folder: Path) -> None:
         assert self.model.adapters
         self.optimizer.finish_parameter_sync()
-        factors = self.model.adapters.factors()
+        factors = self.model.adapters.factors(self.optimizer.read)
         if factors:
             write_adapter(folder, factors, self.recipe.model)
 

@@ -42,8 +42,6 @@ def _check_lora(recipe: ResolvedRecipe) -> None:
         return
     if lora.rank % recipe.parallel.tensor:
         raise InputError(f"parallel.tensor must divide model.lora.rank, {lora.rank}.")
-    if recipe.parallel.fully_sharded:
-        raise InputError("model.lora can't be used with parallel.fully_sharded.")
     if recipe.model.megatron.get("gradient_accumulation_fusion"):
         raise InputError("model.lora can't be used with model.megatron.gradient_accumulation_fusion.")
     if "experts" not in lora.targets:

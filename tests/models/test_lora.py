@@ -28,6 +28,10 @@ def sharing_a(name):
         ("llama", "tensor=2 pipeline=2 model.recompute_activations=true"),
         ("qwen3_moe", "tensor=2 data=2 expert=2"),
         ("nemotron_h", "tensor=2 pipeline=2"),
+        ("qwen3_moe", "tensor=2 data=2 expert=2 fully_sharded=true"),
+        pytest.param("llama", "data=3 fully_sharded=true model.recompute_activations=true", marks=SLOW),
+        pytest.param("nemotron_h", "tensor=2 context=2 fully_sharded=true", marks=SLOW),
+        pytest.param("deepseek_v3", "data=2 fully_sharded=true", marks=SLOW),
         pytest.param("qwen2", "context=2 data=2", marks=SLOW),
         pytest.param("nemotron_h_moe", "pipeline=2 data=2 expert=2", marks=SLOW),
         pytest.param("deepseek_v3", "tensor=2", marks=SLOW),
@@ -42,7 +46,7 @@ def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family
         rank.worker.export(tmp_path / "hf")
         rank.worker.export_adapter(tmp_path)
         model = rank.worker.model
-        factors = model.adapters.factors()
+        factors = model.adapters.factors(rank.worker.optimizer.read)
         return rank.logprobs(batch), rank.logprobs(batch, reference=True), factors, rank.gradients(batch)
 
     (tmp_path / "hf").mkdir()
@@ -68,7 +72,12 @@ def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("qwen3_moe", "tensor=2 expert=2"), ("nemotron_h", "tensor=2 pipeline=2")]
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "tensor=2 expert=2"),
+        ("nemotron_h", "tensor=2 pipeline=2"),
+        pytest.param("nemotron_h_moe", "tensor=2 data=2 expert=2 fully_sharded=true", marks=SLOW),
+    ],
 )
 def test_adapters_start_alike_and_resume_in_any_layout(small_model, tmp_path, family, layout):
     batch = oracle.random_batch()

@@ -179,6 +179,12 @@ def after_two_updates(folder):
         ("qwen3_moe", ("transformer_engine", "data=2 expert=2"), ("portable", "optimizer.on_host=true")),
         ("nemotron_h_moe", ("portable", "data=2 fully_sharded=true"), ("transformer_engine", "tensor=2")),
         ("deepseek_v3", ("portable", ""), ("transformer_engine", "data=2 fully_sharded=true")),
+        pytest.param(
+            "qwen3_moe",
+            ("transformer_engine", "tensor=2 data=2 fully_sharded=true"),
+            ("portable", "tensor=2 data=2 expert=2 fully_sharded=true"),
+            marks=pytest.mark.slow,
+        ),
         *(
             pytest.param(family, ("transformer_engine", layout), ("portable", ""), marks=pytest.mark.slow)
             for family in ("llama", "qwen3_moe", "deepseek_v3", "qwen3_next")
@@ -240,13 +246,24 @@ def test_offload_frees_the_device_into_pinned_buffers_that_are_kept(small_model,
 
 
 @BOTH_SPECS
-@pytest.mark.parametrize(("family", "layout"), [("qwen3_moe", "tensor=2 expert=2"), ("nemotron_h", "")])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "tensor=2 expert=2"),
+        ("nemotron_h", ""),
+        pytest.param("nemotron_h", "tensor=2 data=2 fully_sharded=true", marks=pytest.mark.slow),
+    ],
+)
 def test_adapters_learn_and_load_in_peft(small_model, tmp_path, layer_spec, family, layout):
     folder, batch = small_model(family), oracle.random_batch()
 
     def work(rank):
         rank.update(batch)
         rank.worker.export_adapter(tmp_path)
+        rank.worker.start_save(tmp_path / "checkpoint")
+        rank.worker.finish_save()
+        rank.update(batch)
+        rank.worker.load(tmp_path / "checkpoint")  # which undoes that update
         return rank.logprobs(batch), rank.logprobs(batch, reference=True)
 
     logprobs, reference = on_ranks(

@@ -17,11 +17,13 @@ LAYOUTS = {
     "DP2": "data=2",
     "DP2, no overlap": "data=2 overlap_communication=false",
     "DP2, fully sharded": "data=2 fully_sharded=true",
+    "TP2 DP2, fully sharded": "tensor=2 data=2 fully_sharded=true",
     "PP2, recompute": "pipeline=2 model.recompute_activations=true",
     "TP2 CP2, padded": "tensor=2 context=2 train.packing=false",
     "EP2": "data=2 expert=2",
     "ETP2": "tensor=2 expert_tensor=2",
     "DP2 ETP2": "data=2 expert_tensor=2",
+    "TP2 CP2 EP2 ETP2, fully sharded": "tensor=2 context=2 expert=2 expert_tensor=2 fully_sharded=true",
     "TP2 CP2 PP2 EP2": "tensor=2 context=2 pipeline=2 expert=2",
 }
 MOE = ("qwen3_moe", "nemotron_h_moe", "deepseek_v3", "qwen3_next")
@@ -33,11 +35,11 @@ TABLE = [
 # Every family and every layout at least once, and each kind of layer under TP, CP and PP.
 QUICK = {
     "llama": ["one rank", "PP3, uneven", "TP2 CP2, padded"],
-    "qwen2": ["TP2", "DP2, no overlap"],
+    "qwen2": ["TP2", "DP2, no overlap", "TP2 DP2, fully sharded"],
     "qwen3": ["CP2", "PP2, virtual 2"],
     "qwen3_moe": ["prompts not shared", "EP2", "ETP2", "DP2 ETP2", "PP2, recompute"],
     "nemotron_h": ["padded", "PP2, virtual 2", "DP2"],
-    "nemotron_h_moe": ["TP2 CP2 PP2 EP2"],
+    "nemotron_h_moe": ["TP2 CP2 PP2 EP2", "TP2 CP2 EP2 ETP2, fully sharded"],
     "deepseek_v3": ["TP2", "CP2"],
     "qwen3_next": ["TP2", "CP2"],
 }
@@ -89,6 +91,8 @@ def applies(machine, family, layout):
         return layout == "TP2"
     if (layer_spec, dtype) == ("portable", "float32"):  # only the scans differ from the CPU's
         return family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
+    if layout.startswith("TP2") and "fully sharded" in layout:  # of four ranks
+        return dtype == "bfloat16" and family in ("qwen3_moe", "nemotron_h_moe")
     if layer_spec == "portable":
         return layout not in ("prompts not shared", "PP3, uneven", "DP2", "DP2, no overlap", "ETP2", "TP2 CP2, padded")
     if dtype == "float32":  # Transformer Engine has no float32 attention for context parallelism

@@ -94,6 +94,7 @@ class Rank:
 
     def _sharded_gradients(self):
         optimizer = self.worker.optimizer
+        optimizer.finish_parameter_sync()
 
         def read(parameter):
             if (master := optimizer._masters.get(parameter)) is None:
@@ -101,6 +102,8 @@ class Rank:
             piece = torch.zeros_like(master._local_tensor) if master.grad is None else master.grad._local_tensor
             return optimizer._whole(parameter, piece)
 
+        if self.worker.model.adapters:
+            return self.worker.model.adapters.factors(read)
         return {name: tensor.to("cpu", copy=True) for name, tensor in self.worker.model.export_weights(read)}
 
 

@@ -8,13 +8,7 @@ NEVER = 1_000_000  # steps
 
 def fully_sharded(source: Source, tensor: int = 1, context: int = 1, expert: int = 1) -> None:
     source.set_all("parallel", tensor=tensor, context=context, expert=expert)
-    if tensor == 1:
-        source.set("parallel.fully_sharded", True)
-    else:
-        source.notes.append(
-            "The source shards the weights over all devices, which here does not go with tensor parallelism. Only the "
-            "optimizer's state is sharded. `nemo-rl-mg plan` says whether that fits, and which layouts would."
-        )
+    source.set("parallel.fully_sharded", True)
 
 
 def refuse_lora(source: Source, key: str, off: bool | int) -> None:
