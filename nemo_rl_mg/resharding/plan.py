@@ -84,13 +84,6 @@ class Schedule:
 class Plan:
     schedules: list[Schedule]  # by rank
 
-    def bytes_by_link(self) -> Counter[tuple[int, int]]:
-        """By sender and receiver."""
-        sizes: Counter[tuple[int, int]] = Counter()
-        for _, sender, receiver, size in self.transfers():
-            sizes[sender, receiver] += size
-        return sizes
-
     def transfers(self) -> Iterator[tuple[int, int, int, int]]:
         """The step, the sender, the receiver and the bytes of everything that goes from one rank to another."""
         for schedule in self.schedules:

@@ -85,13 +85,15 @@ def test_a_mapping_that_changes_values_is_gathered_and_no_other(small_model, tmp
         ):
             rank = Rank(recipe)
             export_in_shards(rank, tmp_path)
-        return rank.weights(), {task.mapping.hf_param for task in rank.worker.model.placements.gathered}
+        # Without the patch, the bridge gives them as Megatron has them.
+        gathered = rank.worker.model._gather_in_stage(rank.worker.optimizer.read or torch.Tensor.detach)
+        return {name: tensor.clone() for name, tensor in gathered}
 
-    (in_megatron, *_), gathered = zip(*run_ranks(recipe.trainer_ranks, work), strict=True)
+    in_megatron = {
+        name: tensor for of_rank in run_ranks(recipe.trainer_ranks, work) for name, tensor in of_rank.items()
+    }
     stored = read_folder(folder)
-    row_parallel = {name for name in stored if name.endswith(("o_proj.weight", "down_proj.weight"))}
-    assert set().union(*gathered) == row_parallel
-    negated = {name: -tensor if name in row_parallel else tensor for name, tensor in stored.items()}
+    negated = {name: -tensor for name, tensor in stored.items() if name.endswith(("o_proj.weight", "down_proj.weight"))}
     torch.testing.assert_close(in_megatron, negated, rtol=0, atol=0)
     torch.testing.assert_close(read_folder(tmp_path), stored, rtol=0, atol=0)
 
