@@ -1,0 +1,120 @@
+"""One rank of a trainer or an engine, on the meta device. Its collectives do nothing, so it needs no peers."""
+
+import gc
+import multiprocessing
+import os
+import time
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from nemo_rl_mg.inference.launch import engine_class
+from nemo_rl_mg.models import runtime
+from nemo_rl_mg.models.families import family_of
+from nemo_rl_mg.models.hub import read_config
+
+_function = None  # which forks inherit
+
+
+def in_forks(function, ranks, processes):
+    """`function(rank)` for each rank. This process imports what they need, and is then of no other use."""
+    global _function
+    _function = function
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
+    os.environ.update(VLLM_LOGGING_LEVEL="ERROR", HF_HUB_OFFLINE="1")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Megatron's first ranks print their sizes
+    torch.set_num_threads(1)
+    first = function(0)
+    dist.destroy_process_group()
+    gc.freeze()
+    with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
+        return [first, *pool.map(_call, range(1, ranks), chunksize=1)]
+
+
+def _call(rank):
+    return _function(rank)
+
+
+def _join_absent_world(rank, size):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    new_group = dist.distributed_c10d.new_group
+    dist.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+
+
+def _on_the_cpu(function):
+    def call(*arguments, **options):
+        with torch.device("cpu"):
+            return function(*arguments, **options)
+
+    return call
+
+
+def holdings(recipe, rank):
+    """What the rank holds, and the CPU seconds that it took to find out."""
+    runtime.prepare("cpu")
+    from megatron.bridge import AutoBridge
+    from transformers import AutoConfig
+
+    from nemo_rl_mg.models.building import build_chunks
+    from nemo_rl_mg.models.held_weights import HeldWeights
+    from nemo_rl_mg.models.placements import place_parameters, whole_shard
+
+    _join_absent_world(rank, recipe.trainer_ranks)
+    config = AutoConfig.from_pretrained(recipe.model.name)
+    bridge = AutoBridge.from_hf_config(config)
+    config.config = config  # a bridge that has weights keeps its config there
+    with runtime.parallel_state(recipe.parallel):
+        with torch.device("meta"):
+            chunks = build_chunks(bridge, recipe, family_of(read_config(recipe.model.name)))
+        del config.config
+        start = time.process_time()
+        family_bridge = bridge._model_bridge
+        tasks = family_bridge.build_conversion_tasks(config, chunks)
+        without_files = SimpleNamespace(
+            _model_bridge=family_bridge, hf_pretrained=SimpleNamespace(config=config, state={})
+        )
+        placements = place_parameters(without_files, tasks, config.vocab_size)
+        assert not placements.gathered
+        return HeldWeights(placements, whole_shard, {}, {}).holdings(), time.process_time() - start
+
+
+def needs(recipe, tensors, rank):
+    """What the rank of a vLLM engine needs, and the CPU seconds that it took to find out."""
+    size = recipe.generation.replica_devices
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
+    engine_class(recipe)
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    from nemo_rl_mg.inference.vllm_engine import engine_arguments
+    from nemo_rl_mg.inference.vllm_weights import VllmWeights
+
+    _join_absent_world(rank, size)
+    config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
+    no_transport = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
+    coordinator = parallel_state.GroupCoordinator
+    no_kernel = method.UnquantizedMoeBackend.CPU, None
+    with (
+        set_current_vllm_config(config),
+        patch.dict(vars(parallel_state)),  # the next rank must not find this one's groups
+        patch.object(parallel_state, "GroupCoordinator", lambda **options: coordinator(**options | no_transport)),
+        patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel),
+        patch.object(ExpertMapManager, "__init__", _on_the_cpu(ExpertMapManager.__init__)),  # the loaders read its map
+    ):
+        parallel_state._WORLD = parallel_state.init_world_group(list(range(size)), 0, "fake")
+        generation = recipe.generation
+        parallel_state.initialize_model_parallel(
+            generation.tensor_parallel, generation.pipeline_parallel, backend="fake"
+        )
+        with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
+            model = initialize_model(config)
+        start = time.process_time()
+        return VllmWeights(model, config).needs(tensors), time.process_time() - start
