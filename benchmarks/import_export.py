@@ -17,7 +17,13 @@ from tests.support.models import save_model
 from tests.support.ranks import run_ranks
 from tests.support.workers import Rank, recipe_for
 
-SIZES = {"hidden_size": 1024, "moe_intermediate_size": 768, "num_experts": 16, "num_hidden_layers": 8, "vocab_size": 65536}
+SIZES = {
+    "hidden_size": 1024,
+    "moe_intermediate_size": 768,
+    "num_experts": 16,
+    "num_hidden_layers": 8,
+    "vocab_size": 65536,
+}
 BUCKET_MIB = 32
 SHARD_BYTES = 128 << 20  # as a large model has many files
 LAYOUTS = {

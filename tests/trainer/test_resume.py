@@ -6,7 +6,6 @@ import re
 import shutil
 import signal
 import time
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -182,33 +181,87 @@ def test_two_runs_start_at_once_on_one_machine(small_model, tmp_path):
     assert runs.rollouts(one.run, 1) != runs.rollouts(other.run, 1)
 
 
+# A loss that, once a trainer rank has imported it, holds that rank at a random place of a sync or a save, on request.
+TRAPS = """
+import random, sys, time
+from pathlib import Path
+
+def trapped(function, name, chance):
+    trap = Path(__file__).with_name(f"trap-{name}")
+    def call(*arguments):
+        if trap.exists() and random.random() < chance:
+            trap.with_name("caught").touch()
+            while trap.exists():
+                time.sleep(0.05)
+        return function(*arguments)
+    return call
+
+if "nemo_rl_mg.policy.worker" in sys.modules:
+    from nemo_rl_mg.models.held_weights import HeldWeights
+    from nemo_rl_mg.policy import chunk_writer, manifest
+    HeldWeights.read = trapped(HeldWeights.read, "sync", 0.05)
+    chunk_writer.write_chunks = trapped(chunk_writer.write_chunks, "save", 0.2)
+    manifest.checksum = trapped(manifest.checksum, "save", 0.2)
+
+def loss(scores, batch):
+    return -batch["advantages"] * scores.logprobs
+"""
+
+
+def kill_one(running, moment, chance):
+    """A worker in a sync or a save, and at other moments any process. Returns whether there was one to kill."""
+    folder = running.recipe.parent
+    done = len(runs.steps_of(running.run))
+    if moment != "starting":
+        runs.wait_until(lambda: len(runs.steps_of(running.run)) > done + 1 or running.driver.poll() is not None)
+    try:
+        if moment in ("sync", "save"):
+            (folder / f"trap-{moment}").touch()
+            runs.wait_until(lambda: (folder / "caught").exists() or running.driver.poll() is not None)
+            victims = [running.worker(name) for name in ("trainer-0", "trainer-1", "generator-0")]
+        else:
+            time.sleep(chance.random())
+            victims = sorted(running.processes(), key=lambda process: process.pid)
+        victims[int(chance.random() * len(victims))].kill()
+    except (psutil.NoSuchProcess, IndexError, StopIteration):  # the last kill has ended the run
+        return False
+    finally:
+        for name in (f"trap-{moment}", "caught"):
+            (folder / name).unlink(missing_ok=True)
+    return True
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_thirty_random_kills_leave_no_hang_no_orphan_and_no_unreadable_checkpoint(small_model, tmp_path):
-    recipe, chance, kills = (
-        runs.write_recipe(tmp_path, small_model("llama"), train={"steps": 100_000}),
-        random.Random(0),
-        0,
-    )
-    overrides = "output.save_every=1", "output.keep_last=1", "cluster.max_restarts=30", "cluster.heartbeat_seconds=15"
-    while kills < 30:
-        with runs.Running(recipe, overrides) as running:
-            while kills < 30 and running.driver.poll() is None:
-                done = len(runs.steps_of(running.run))
-                if chance.random() < 0.8:  # or else, perhaps while it starts
-                    runs.wait_until(
-                        lambda: len(runs.steps_of(running.run)) > done + 1 or running.driver.poll() is not None
-                    )
-                time.sleep(chance.random())
-                if processes := sorted(running.processes(), key=lambda process: process.pid):
-                    with suppress(psutil.NoSuchProcess):
-                        processes[int(chance.random() * len(processes))].kill()
-                        kills += 1
+@pytest.mark.timeout(5400)
+def test_thirty_random_kills_some_in_a_sync_or_a_save_lose_nothing(small_model, tmp_path):
+    def recipe_in(folder):
+        folder.mkdir()
+        (folder / "traps.py").write_text(TRAPS)
+        return runs.write_recipe(folder, small_model("llama"), algorithm={"loss": "traps.py:loss"})
+
+    recipe, chance = recipe_in(tmp_path / "killed"), random.Random(0)
+    moments = ["sync"] * 10 + ["save"] * 8 + ["any"] * 9 + ["starting"] * 3
+    chance.shuffle(moments)
+    settings = ["cluster.devices_per_node=3", "generation.dedicated_devices=1", "generation.bucket_mib=0.05"]
+    settings += ["data.validation=null", "optimizer.lr=1e-4", "output.save_every=1", "output.keep_last=1"]
+    endless = (*settings, "train.steps=100000", "cluster.max_restarts=30", "cluster.heartbeat_seconds=15")
+    while moments:
+        with runs.Running(recipe, endless) as running:
+            while moments and running.driver.poll() is None:
+                if kill_one(running, moments[-1], chance):
+                    moments.pop()
             done = len(runs.steps_of(running.run))
             runs.wait_until(lambda: len(runs.steps_of(running.run)) > done + 2 or running.driver.poll() is not None)
             running.driver.terminate()
             running.finish(running.driver.wait(200))
         for folder in running.run.glob("checkpoints/step_*"):
             manifest.verify(Checkpoint.read(folder).folder / "policy")
-    steps = [row["step"] for row in runs.steps_of(running.run)]
-    assert steps == list(range(1, len(steps) + 1)) and len(steps) > 30
+
+    steps = len(runs.steps_of(running.run)) + 1
+    alone = recipe_in(tmp_path / "alone")
+    for each in (recipe, alone):
+        runs.train(each, *settings, f"train.steps={steps}")
+    assert steps > 30 and sum(row["train/grad_norm"] > 0 for row in runs.steps_of(running.run)) > steps / 2
+    assert lasting(running.run) == lasting(alone.parent / "run")
+    ours, wanted = (oracle.read_weights(each.parent / "run/hf") for each in (recipe, alone))
+    torch.testing.assert_close(ours, wanted, rtol=0, atol=0)
