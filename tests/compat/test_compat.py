@@ -24,6 +24,10 @@ FAULTS = {
         (BRIDGE + "models/muse_glimmer/modeling_muse_glimmer.py", "\nfrom transformer_engine"),
         (BRIDGE + "models/gemma/gemma3_provider.py", "class Gemma3TEDotProductAttention(TEDotProductAttention):"),
     ],
+    "bridge_mappings": [
+        (BRIDGE + "models/conversion/param_mapping.py", "cannot be represented as canonical local HF views"),
+        (BRIDGE + "models/conversion/param_mapping.py", "torch.distributed.all_gather(gathered, tensor"),
+    ],
     "gpu_packages": [(MEGATRON + "ssm/gated_delta_net/common.py", "from fla.modules.convolution import")],
     "megatron_cpu": [
         (MEGATRON + "tensor_parallel/mappings.py", "device=torch.cuda.current_device()"),
@@ -65,7 +69,10 @@ FAULTS = {
         ),
     ],
     "vllm_kernels": [("vllm/platforms/cpu.py", "import vllm._C_AVX2")],
-    "vllm_reload": [("vllm/model_executor/model_loader/reload/layerwise.py", "\n    materialize_layer(layer, info)")],
+    "vllm_reload": [
+        ("vllm/model_executor/model_loader/reload/layerwise.py", "\n    materialize_layer(layer, info)"),
+        ("vllm/model_executor/model_loader/reload/layerwise.py", "if info.can_load():\n            continue"),
+    ],
 }
 
 

@@ -15,8 +15,8 @@ CHANGES = {
     "inference/worker.py": [
         ("def take_completions(", "def take(", "inference/replica.py", 'has no attribute "take_completions"'),
     ],
-    "weight_sync/receiver.py": [
-        ("def finish(self, version: int)", "def finish(self, version: str)", "weight_sync/manager.py", '1 to "finish"'),
+    "weight_sync/sender.py": [
+        ("def send(self, verify: bool)", "def send(self, verify: str)", "weight_sync/connection.py", '1 to "send"'),
     ],
 }
 

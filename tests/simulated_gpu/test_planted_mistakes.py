@@ -18,11 +18,7 @@ MISTAKES = {
     "policy/routers.py": ("dtype=torch.float64, device=device)", "dtype=torch.float64)", LAYOUT),
     "kernels/chunk.py": ("else 0, device=targets.device)", "else 0)", LAYOUT),
     "models/portable/experts.py": (".int().to(hidden.device, non_blocking=True)", ".int()", LAYOUT),
-    "weight_sync/buckets.py": (
-        "torch.empty(0, dtype=torch.uint8, device=device)",
-        "torch.empty(0, dtype=torch.uint8)",
-        BROADCAST,
-    ),
+    "resharding/exchange.py": ("(size, dtype=torch.uint8, device=device)", "(size, dtype=torch.uint8)", BROADCAST),
 }
 
 
