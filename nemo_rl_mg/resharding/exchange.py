@@ -87,15 +87,15 @@ class Exchange:
         if self._position == 0:
             messages = [message for message in bucket.messages if message.sender != rank]
             return [(message.sender, arriving.data[message.start : message.stop]) for message in messages]
-        size = bucket.passed_bytes[rank]
-        return [(self.schedule.chain[self._position - 1], arriving.data[:size])] if size else []
+        sender = self.schedule.chain[self._position - 1]
+        return [(sender, arriving.data[span.start : span.stop]) for span in bucket.passed[rank]]
 
     def _passing_on(self, arrived: Arrival | None) -> Transfers:
         if arrived is None or self.schedule.rank == self.schedule.chain[-1]:
             return []
         receiver = self.schedule.chain[self._position + 1]
-        size = self.schedule.buckets[arrived.index].passed_bytes[receiver]
-        return [(receiver, arrived.data[:size])] if size else []
+        spans = self.schedule.buckets[arrived.index].passed[receiver]
+        return [(receiver, arrived.data[span.start : span.stop]) for span in spans]
 
     def _pack(self, step: int, read: Read) -> Transfers:
         """A message of one contiguous piece goes straight from the weight. The others are copied together."""
@@ -121,9 +121,11 @@ class Exchange:
 
 def own_pieces(schedule: Schedule, bucket: Bucket) -> Iterator[Piece]:
     """Those that a rank puts into its bucket from its own weights."""
-    is_first = schedule.rank == schedule.chain[0]
     for message in bucket.messages:
-        is_own = message.sender == schedule.rank if is_first else message.start >= bucket.passed_bytes[schedule.rank]
+        if schedule.rank == schedule.chain[0]:
+            is_own = message.sender == schedule.rank
+        else:
+            is_own = not any(message.start in span for span in bucket.passed[schedule.rank])
         if is_own:
             yield from message.pieces
 

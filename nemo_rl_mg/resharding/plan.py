@@ -11,6 +11,7 @@ next, one step later. That is a pipelined broadcast, as NCCL's own is, and it ne
     chain[2]                  ▼ a       ▼ b
 
 So in a step, a rank receives at most one bucket, passes one on, and sends one bucket's worth of what it holds.
+Nothing is sent to a rank that holds it already.
 """
 
 import itertools
@@ -66,8 +67,11 @@ class Bucket:
     size: int = 0
     step: int = 0  # in which the chain's first rank gets it
     messages: list[Message] = field(default_factory=list)  # that fill it there. One from that rank itself is a copy.
-    # For each later rank of the chain, how much of the bucket's start it is passed. It holds the rest itself.
-    passed_bytes: dict[int, int] = field(default_factory=dict)
+    # For each later rank of the chain, the bytes that it is passed. It holds the rest itself.
+    passed: dict[int, list[range]] = field(default_factory=dict)
+
+    def passed_bytes(self, rank: int) -> int:
+        return sum(map(len, self.passed[rank]))
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Plan:
                 position = schedule.chain.index(schedule.rank)
                 sender = schedule.chain[position - 1]
                 for bucket in schedule.buckets:
-                    yield bucket.step + position, sender, schedule.rank, bucket.passed_bytes[schedule.rank]
+                    yield bucket.step + position, sender, schedule.rank, bucket.passed_bytes(schedule.rank)
 
 
 def make_plan(holdings: Sequence[Holdings], chains: Sequence[Chain], bucket_bytes: int) -> Plan:
@@ -197,10 +201,9 @@ def _fill_buckets(chain: Chain, sources: _Sources, bucket_bytes: int) -> Iterato
 
 
 def _lay_out(chain: Chain, bucket: Bucket, by_holders: dict[Holders, list[Piece]]) -> _Draft:
-    """What must travel furthest down the chain comes first, so that each rank passes on only the bucket's start."""
+    """Gives each piece its place in the bucket."""
     sections = [_Section(holders, pieces) for holders, pieces in by_holders.items()]
-    sections.sort(key=lambda section: -_reach(chain, section.holders))
-    bucket.passed_bytes = dict.fromkeys(chain.ranks[1:], 0)
+    bucket.passed = {rank: [] for rank in chain.ranks[1:]}
     offset = 0
     for section in sections:
         start = offset
@@ -208,17 +211,17 @@ def _lay_out(chain: Chain, bucket: Bucket, by_holders: dict[Holders, list[Piece]
             piece.offset = offset
             offset += aligned(piece.nbytes)
         section.size = offset - start
-        for rank in chain.ranks[1 : _reach(chain, section.holders)]:
-            bucket.passed_bytes[rank] = offset
+        for rank, spans in bucket.passed.items():
+            if rank not in section.holders:
+                _extend(spans, range(start, offset))
     return _Draft(chain, bucket, sections)
 
 
-def _reach(chain: Chain, holders: Holders) -> int:
-    """How many of the chain's ranks there are, up to the last one that is not a holder itself."""
-    reach = len(chain.ranks)
-    while reach and chain.ranks[reach - 1] in holders:
-        reach -= 1
-    return reach
+def _extend(spans: list[range], span: range) -> None:
+    """Neighbours are joined, so a rank that holds nothing is passed a bucket in one message."""
+    if spans and spans[-1].stop == span.start:
+        span = range(spans.pop().start, span.stop)
+    spans.append(span)
 
 
 def _is_large(piece: Piece) -> bool:
@@ -231,7 +234,7 @@ def _choose_steps_and_senders(drafts: list[deque[_Draft]], ranks: int, bucket_by
     for own in drafts:
         for draft in own:
             for sender, receiver in itertools.pairwise(draft.chain.ranks):
-                total_bytes[sender] += draft.bucket.passed_bytes[receiver]
+                total_bytes[sender] += draft.bucket.passed_bytes(receiver)
 
     step = 0
     while any(drafts):

@@ -112,6 +112,8 @@ def test_copies_share_the_sending_and_replicas_share_what_is_sent():
 def test_colocated_ranks_are_sent_only_what_their_device_lacks():
     plan = make_plan([holding("a", "both"), holding("b", "both")], [Chain([0, 1], needing("a", "b", "both"))], 1 << 20)
     assert matrices_by_link(plan) == {(0, 1): 1, (1, 0): 1}
+    plan = make_plan([holding("a"), holding("b"), holding("c")], [Chain([0, 1, 2], needing("a", "b", "c"))], 1 << 20)
+    assert matrices_by_link(plan) == {(1, 0): 1, (2, 0): 1, (0, 1): 2, (1, 2): 2}
 
 
 def test_all_stages_send_at_once_and_none_more_than_a_bucket_in_a_step():
