@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts_capturer import (
     RoutedExpertsCaptureSource,
     bind_routed_experts_capturer,
 )
+from vllm.outputs import CompletionOutput
 from vllm.platforms import current_platform
 from vllm.v1.executor import abstract
 from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
@@ -90,21 +91,25 @@ class StageExecutor(ExecutorWithExternalLauncher):
         gpu_model_runner.bind_routed_experts_capturer = _bind_routers_if_any
 
 
-def join_routes(routes: list[np.ndarray]) -> list[np.ndarray] | None:
-    """Every rank calls it, with its stage's [tokens, layers, top-k] for the same requests.
+def join_routes(outputs: list[CompletionOutput]) -> None:
+    """Every stage calls it with the same requests' outputs, whose routes [tokens, layers, top-k] are its own layers'.
 
-    The first rank of the first stage gets those of all layers, and the others None.
+    The first stage's first rank is given those of all layers. The others are left with none, rather than with some.
     """
+    own = [output.routed_experts for output in outputs]
+    for output in outputs:
+        output.routed_experts = None
     if get_tp_group().rank_in_group != 0:
-        return None
+        return
+
     stages = get_pp_group()
-    joined = np.concatenate(routes)
+    joined = np.concatenate(own)
     # Only one stage has anything but 0 in any place, so bytes add up as the ids do. gloo has no unsigned 16-bit type.
     dist.reduce(torch.from_numpy(joined.view(np.uint8)), dst=stages.first_rank, group=stages.cpu_group)
-    if not stages.is_first_rank:
-        return None
-    ends = np.cumsum([len(one) for one in routes])
-    return np.split(joined, ends[:-1])
+    if stages.is_first_rank:
+        ends = np.cumsum([len(routes) for routes in own])
+        for output, routes in zip(outputs, np.split(joined, ends[:-1]), strict=True):
+            output.routed_experts = routes
 
 
 def _from_each_stage(own: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -143,10 +142,10 @@ class VllmEngine:
         return bool(self._engine.has_unfinished_requests())
 
     def step(self) -> list[Completion]:
-        completions = [self._completion(int(output.request_id), output.outputs[0]) for output in self._engine.step()]
-        if completions and self._joins_routes:
-            return _with_routes_of_all_stages(completions)
-        return completions
+        outputs = self._engine.step()
+        if outputs and self._joins_routes:
+            vllm_pipeline.join_routes([output.outputs[0] for output in outputs])
+        return [self._completion(int(output.request_id), output.outputs[0]) for output in outputs]
 
     def begin_load(self) -> dict[int, int]:
         self._engine.reset_prefix_cache(reset_running_requests=True)
@@ -206,11 +205,3 @@ class VllmEngine:
             kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
         finished = ids[-1] in self._stop_ids
         return Completion(request_id, ids, logprobs[:, 0].copy(), finished, kept, output.routed_experts)
-
-
-def _with_routes_of_all_stages(completions: list[Completion]) -> list[Completion]:
-    """On the rank that reports them. The others are left with no routes, rather than with those of some layers."""
-    joined = vllm_pipeline.join_routes([completion.routes for completion in completions])
-    if joined is None:
-        return [replace(completion, routes=None) for completion in completions]
-    return [replace(completion, routes=routes) for completion, routes in zip(completions, joined, strict=True)]

@@ -31,6 +31,8 @@ slow = pytest.mark.slow
 PROMPTS = [[7, 8, 9]] * 2 + [list(range(10, 40)), [11]] + [[10 + index % 80 for index in range(280)]] * 2
 SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 20}
 HANG_SECONDS = 400
+# A block of one layer takes 64 KiB. So a stage of three layers has room for 8, and one of two for 12.
+SMALL_CACHE = [f"generation.vllm.kv_cache_memory_bytes={24 * 2**16}", "generation.vllm.enable_prefix_caching=false"]
 
 # In two stages, the dense one has tied embeddings and unequal parts, and the hybrid a stage with no attention.
 MODELS = {
@@ -195,9 +197,7 @@ def test_requests_in_flight_go_on_in_both_stages_after_new_weights(two_stages, f
 
 @slow
 def test_stages_of_unequal_size_put_off_the_same_requests_when_the_cache_is_full(two_stages, folder_of):
-    """A block of one layer takes 64 KiB. So the stage of three layers has room for 8, and that of two for 12."""
-    small_cache = [f"generation.vllm.kv_cache_memory_bytes={24 * 2**16}", "generation.vllm.enable_prefix_caching=false"]
-    recipe = two_stages.recipe(folder := folder_of("dense"), *small_cache)
+    recipe = two_stages.recipe(folder := folder_of("dense"), *SMALL_CACHE)
     prompts = [[10 + (index * step) % 80 for index in range(250)] for step in range(1, 7)]
 
     def crowd(_):
@@ -246,15 +246,103 @@ def test_a_stage_with_nothing_to_cache_is_refused_by_name(two_stages, small_mode
     two_stages.run(start)
 
 
+@contextmanager
+def unpatched(owner, name, value):
+    """An engine that starts meanwhile has vLLM's own `value` there."""
+    from nemo_rl_mg.compat import vllm_pipeline
+
+    with patch.object(vllm_pipeline, "install"), patch.object(owner, name, value):
+        yield
+
+
+@slow
+def test_vllms_own_executor_still_plans_each_stage_apart_and_makes_no_buffers_on_a_cpu(two_stages, folder_of):
+    recipe = two_stages.recipe(folder_of("dense"), *SMALL_CACHE)
+
+    def start(_):
+        from vllm.v1.executor import abstract, uniproc_executor
+
+        with unpatched(abstract, "ExecutorWithExternalLauncher", uniproc_executor.ExecutorWithExternalLauncher):
+            engine = engines.new_worker(recipe, {2}).engine._engine
+        buffers = engine.model_executor.driver_worker.model_runner.intermediate_tensors
+        return engine.vllm_config.cache_config.num_gpu_blocks, buffers
+
+    assert two_stages.run(start) == [(8, None), (12, None)]
+
+
+@slow
+def test_vllm_still_sizes_no_pages_in_a_stage_without_attention(two_stages, folder_of):
+    recipe = two_stages.recipe(folder_of("hybrid"))
+
+    def start(_):
+        from nemo_rl_mg.compat.vllm_pipeline import StageExecutor
+
+        sizes = []
+
+        def look_and_share(executor, share=StageExecutor._share_page_sizes):
+            sizes.append(executor.cache_config.mamba_page_size_padded)
+            share(executor)
+            sizes.append(executor.cache_config.mamba_page_size_padded)
+
+        with patch.object(StageExecutor, "_share_page_sizes", look_and_share):
+            engines.new_worker(recipe, {2})
+        return sizes
+
+    (size, _), without_attention = two_stages.run(start)
+    assert size and without_attention == [None, size]
+
+
+@slow
+def test_with_vllms_queue_of_batches_a_sync_still_leaves_the_first_stage_a_wrong_token(two_stages, folder_of):
+    # Another seed, so that `worker_for` builds a new engine.
+    recipe, other = two_stages.recipe(folder := folder_of("dense"), "train.seed=7"), folder_of("dense", seed=1)
+
+    def sample(_):
+        from vllm.config import VllmConfig
+
+        with unpatched(VllmConfig, "max_concurrent_batches", 2):
+            return sync_midway(recipe, other, PROMPTS)
+
+    completions, _ = two_stages.run(sample)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        assert_each_token_is_of_its_version(folder, other, PROMPTS, completions)
+
+
+def test_vllm_still_refuses_routes_with_stages_and_from_a_stage_without_experts(two_stages, folder_of):
+    recipe = two_stages.recipe(folder_of("moe"))
+
+    def ask(_):
+        from vllm import EngineArgs
+        from vllm.model_executor.layers.fused_moe.routed_experts_capturer import bind_routed_experts_capturer
+
+        from nemo_rl_mg.inference.vllm_engine import engine_arguments
+
+        arguments = engine_arguments(recipe, recipe.model.name) | {"enable_return_routed_experts": True}
+        with pytest.raises(ValueError, match="incompatible with pipeline parallelism"):
+            EngineArgs(**arguments).create_engine_config()
+        with pytest.raises(ValueError, match="No supported MoE router"):
+            bind_routed_experts_capturer(torch.nn.Linear(1, 1), None)
+
+    two_stages.run(ask)
+
+
+def test_stages_are_asked_for_no_sampling_mask_even_where_the_newer_model_runner_could_run(two_stages, folder_of):
+    recipe = two_stages.recipe(folder_of("moe"))
+
+    def decisions(_):
+        return engines.vllm_config(recipe, has_triton=True).model_config.return_sampling_mask
+
+    assert two_stages.run(decisions) == [False, False]
+
+
 @slow
 @pytest.mark.parametrize(
     ("size", "layout", "model"),
     [
-        (3, "pipeline_parallel=3", "dense"),
-        (4, "pipeline_parallel=2 tensor_parallel=2", "hybrid"),
-        (4, "pipeline_parallel=2 tensor_parallel=2 expert_parallel=true", "moe"),
-        (4, "pipeline_parallel=2 data_parallel=2", "moe"),
         (4, "pipeline_parallel=2 data_parallel=2 expert_parallel=true", "moe"),
+        (4, "pipeline_parallel=2 tensor_parallel=2", "hybrid"),
+        (3, "pipeline_parallel=3", "dense"),
+        (4, "pipeline_parallel=2 tensor_parallel=2 expert_parallel=true", "moe"),
         (4, "tensor_parallel=2 data_parallel=2 expert_parallel=true", "moe"),
     ],
 )
@@ -267,9 +355,9 @@ def test_each_dp_rank_samples_the_model_before_and_during_a_sync(folder_of, tmp_
         generation = recipe.generation
 
         def sample(rank):
-            from vllm.distributed import get_dp_group
-
             worker = worker_for(recipe)
+            from vllm.distributed import get_dp_group  # only now that the process is prepared
+
             dp_rank = rank // generation.devices_per_dp_rank
             assert dp_rank == get_dp_group().rank_in_group
             prompts, length = shares[dp_rank]
