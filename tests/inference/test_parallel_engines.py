@@ -22,6 +22,7 @@ from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
+from nemo_rl_mg.weight_sync import planning
 from tests.support import engines, offline, oracle, runs
 from tests.support.engines import decode, generate, sync, worker_for
 from tests.support.workers import recipe_for
@@ -84,6 +85,8 @@ def join_replica(store, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     groups.join_world(store, "replica", rank, size, "cpu")
+    # `sync` has each rank plan for itself alone, and no rank needs the whole model.
+    patch.object(planning, "_check_all_is_needed").start()
 
 
 @contextmanager
