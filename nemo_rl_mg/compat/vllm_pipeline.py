@@ -33,7 +33,7 @@ def install() -> None:
     """For a process whose engines all have several stages."""
     abstract.ExecutorWithExternalLauncher = StageExecutor
     # vLLM queues a batch for each stage, though under this launcher all stages wait for the logits of each. A weight
-    # sync drops the queued tokens, which the earlier stages keep: they then go on from a token that nobody was given.
+    # sync drops the queued tokens, but the earlier stages keep them, and so fall out of step with the last.
     VllmConfig.max_concurrent_batches = 1
 
 

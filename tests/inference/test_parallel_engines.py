@@ -296,19 +296,21 @@ def test_vllm_still_sizes_no_pages_in_a_stage_without_attention(two_stages, fold
 
 
 @slow
-def test_with_vllms_queue_of_batches_a_sync_still_leaves_the_first_stage_a_wrong_token(two_stages, folder_of):
-    # Another seed, so that `worker_for` builds a new engine.
-    recipe, other = two_stages.recipe(folder := folder_of("dense"), "train.seed=7"), folder_of("dense", seed=1)
+def test_with_vllms_queue_of_batches_a_sync_still_leaves_the_first_stage_a_token_too_many(folder_of, tmp_path):
+    """That stage then throws its next sample away. A CPU fails there, since it can't wind its random numbers back."""
+    with replica_of(2, "pipeline_parallel=2", tmp_path) as replica:
+        recipe, other = replica.recipe(folder_of("dense")), folder_of("dense", seed=1)
 
-    def sample(_):
-        from vllm.config import VllmConfig
+        def sample(_):
+            worker_for(recipe)
+            from vllm.config import VllmConfig
 
-        with unpatched(VllmConfig, "max_concurrent_batches", 2):
-            return sync_midway(recipe, other, PROMPTS)
+            with unpatched(VllmConfig, "max_concurrent_batches", 2):
+                with_queue = recipe.replace(train=recipe.train.replace(seed=7))  # so that a new engine is built
+                return sync_midway(with_queue, other, PROMPTS)
 
-    completions, _ = two_stages.run(sample)
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        assert_each_token_is_of_its_version(folder, other, PROMPTS, completions)
+        with pytest.raises(RuntimeError, match="CPU Generator does not use offset"):
+            replica.run(sample)
 
 
 def test_vllm_still_refuses_routes_with_stages_and_from_a_stage_without_experts(two_stages, folder_of):
