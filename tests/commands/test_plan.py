@@ -44,6 +44,11 @@ def test_the_count_of_parameters_is_the_published_one(tmp_path, name, parameters
     assert plan_of(recipe_of(name, tmp_path))["parameters"] == parameters
 
 
+def test_latent_experts_are_counted_at_their_own_width(shared):
+    plan = plan_of(load_recipe({"model": {"name": str(shared / "model-shapes/nemotron-3-super-120b-fp8")}}))
+    assert plan["parameters"] == 120_668_687_360
+
+
 @pytest.mark.parametrize("family", MODELS)
 def test_the_count_of_parameters_is_that_of_transformers(small_model, family):
     plan = plan_of(load_recipe({"model": {"name": str(small_model(family))}}))

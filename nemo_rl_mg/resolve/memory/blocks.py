@@ -211,13 +211,17 @@ def _moe(config: Config) -> Block:
     experts = _expert_count(config)
     top_k = config["num_experts_per_tok"]
     expert_size = config.get("moe_intermediate_size") or config["intermediate_size"]
-    expert = _feed_forward(config, expert_size)
+    # Latent experts work in a narrower space, between two projections that all of them share.
+    latent_size = config.get("moe_latent_size")
+    width = latent_size or hidden
+    projections = (Weight(width, hidden), Weight(hidden, width)) if latent_size else ()
+    expert = _feed_forward(config | {"hidden_size": width}, expert_size)
 
     norm = Weight(hidden)
     router = Weight(experts, hidden, kind="router")
     one_expert = tuple(replace(weight, kind="experts") for weight in expert.weights)
-    activations = 2 * hidden + 2 * experts + top_k * (hidden + expert.activations + expert_size)
-    routed = Block((norm, router) + one_expert * experts, activations)
+    activations = 2 * hidden + 2 * experts + top_k * (width + expert.activations + expert_size)
+    routed = Block((norm, router) + projections + one_expert * experts, activations)
     return routed + _shared_experts(config, expert_size)
 
 
