@@ -154,7 +154,6 @@ def _replace_random_states() -> None:
 
     vars(torch.cuda).update(
         get_rng_state=lambda device=None: torch.get_rng_state(),
-        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         manual_seed=torch.default_generator.manual_seed,
     )
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()

@@ -46,6 +46,7 @@ def read_folder(folder):
         pytest.param("llama", "tensor=2 pipeline=2 virtual_pipeline=2", marks=slow),
         pytest.param("qwen2", "tensor=2 data=2 model.lora.rank=4", marks=slow),
         pytest.param("deepseek_v3", "tensor=2 data=2 expert=4", marks=slow),
+        pytest.param("nemotron_h", "tensor=2 data=2 fully_sharded=true model.lora.rank=4", marks=slow),
         pytest.param("qwen3_next", "data=2 expert=2 fully_sharded=true", marks=slow),
     ],
 )
@@ -68,7 +69,7 @@ def test_all_ranks_write_an_export_that_equals_the_bridges(small_model, tmp_path
 
 
 @pytest.mark.parametrize(
-    "layout", ["tensor=2 pipeline=2 expert=2", pytest.param("data=2 fully_sharded=true", marks=slow)]
+    "layout", ["tensor=2 pipeline=2 expert=2", pytest.param("tensor=2 data=2 fully_sharded=true", marks=slow)]
 )
 def test_a_mapping_that_changes_values_is_gathered_and_no_other(small_model, tmp_path, layout):
     """As for a family whose folder has some weights with the other sign."""
