@@ -12,12 +12,15 @@ from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.policy import manifest
 from tests.conftest import ROOT
 from tests.policy.test_checkpoints import save
+from tests.support import oracle
 from tests.support.ranks import run_ranks
 from tests.support.workers import Rank, on_ranks, recipe_for
 
 STORED_MODEL = ROOT / "tests/data/format-1/model"
 STORED = ROOT / "tests/data/format-1/run/checkpoints/step_000002/policy"
 VOCABULARY = 101
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def whole_tensors(folder):
@@ -50,12 +53,11 @@ def test_the_boxes_of_any_stretch_hold_just_its_elements_in_order():
     run_ranks(1, check)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize(
     "layout",
     [
         "data=3",
-        "data=3 fully_sharded=true",
+        pytest.param("data=3 fully_sharded=true", marks=pytest.mark.slow),
         pytest.param("data=2 tensor=2 expert=2 overlap_communication=false", marks=pytest.mark.slow),
         pytest.param("context=2 pipeline=2 optimizer.on_host=true", marks=pytest.mark.slow),
     ],
@@ -80,16 +82,19 @@ def test_a_released_checkpoint_is_saved_again_bit_for_bit_and_the_released_reade
 def test_each_rank_writes_its_share_and_reads_no_more_of_another_layouts_files(small_model, tmp_path, layout):
     from benchmarks.checkpoint_memory import cost_of
 
-    model = small_model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=2)
+    # With these sizes, DDP's shares end inside rows.
+    model = small_model("llama", hidden_size=252, intermediate_size=1021, num_hidden_layers=2)
     whole, shared = tmp_path / "whole", tmp_path / "shared"
-    on_ranks(recipe_for(model), lambda rank: save(rank, whole))
+    on_ranks(recipe_for(model), lambda rank: (rank.update(oracle.random_batch()), save(rank, whole)))
 
     def bytes_read(recipe):
         rank = Rank(recipe)
+        cost = cost_of(lambda: rank.worker.load(whole))
         save(rank, shared)
-        return cost_of(lambda: rank.worker.load(whole)).bytes_read
+        return cost.bytes_read
 
     read = run_ranks(3, bytes_read, recipe_for(model, layout))
+    torch.testing.assert_close(whole_tensors(shared), whole_tensors(whole), rtol=0, atol=0)
     written = [file.stat().st_size for file in shared.glob("*.distcp")]
     share = (whole / "__0_0.distcp").stat().st_size / 3
     assert written == pytest.approx([share] * 3, rel=0.05)
