@@ -108,6 +108,20 @@ def test_a_fully_sharded_rank_holds_half_of_the_weights_at_rest(small_model):
     assert run_ranks(2, at_rest) == pytest.approx([plan.parameters] * 2, rel=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", ["tensor=2", "model.lora.rank=4"])
+def test_a_fully_sharded_rank_holds_the_weights_that_were_planned(small_model, changes):
+    recipe = recipe_for(small_model("llama"), f"data=2 fully_sharded=true {BF16} {changes}")
+
+    def at_rest():
+        rank = Rank(recipe)
+        rank.update(oracle.random_batch())
+        return bytes_of(rank.worker.optimizer.weights())
+
+    planned = [device["train"]["weights"] for device in make_plan(recipe).devices]
+    assert planned == pytest.approx(run_ranks(recipe.trainer_ranks, at_rest), rel=0.02)  # FSDP pads
+
+
 @pytest.mark.parametrize("changes", ["", "model.lora.rank=4", "model.freeze_router=true"])
 def test_a_checkpoint_has_the_bytes_that_were_planned(small_model, tmp_path, changes):
     recipe = recipe_for(small_model("qwen3_moe"), f"data=2 expert=2 {BF16} {changes}")
