@@ -15,7 +15,8 @@ from torch import Tensor
 
 from nemo_rl_mg.errors import RunError
 
-Entry = ShardedTensor | ShardedTensorFactory  # Megatron's account of how a rank's parameter lies in a checkpoint
+# Megatron's account of how a rank's parameter lies in a checkpoint.
+type Entry = ShardedTensor | ShardedTensorFactory
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # its first corner, and its shape
 
 
