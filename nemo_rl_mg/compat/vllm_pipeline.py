@@ -79,7 +79,7 @@ class StageExecutor(ExecutorWithExternalLauncher):
         """A hybrid's pages are sized to suit its attention, which a stage of only recurrent layers does not do."""
         has_attention = current_platform._find_non_ssm_backend(self.vllm_config) is not None
         own = {name: getattr(self.cache_config, name) for name in PAGE_SIZES} if has_attention else {}
-        sizes = next(filter(None, _from_each_stage(own)), {})
+        sizes: dict[str, int | None] = next(filter(None, _from_each_stage(own)), {})
         for name, size in sizes.items():
             setattr(self.cache_config, name, size)
 
