@@ -491,3 +491,11 @@ def gap_to_initial_weights(run, model, step):
     rows = runs.rollouts(run, step)
     completions = [SimpleNamespace(ids=np.array(row["response_ids"]), logprobs=row["logprobs"]) for row in rows]
     return np.abs(joined(completions) - scored(model, [row["prompt_ids"] for row in rows], completions)).mean()
+
+
+@slow
+def test_stages_that_sleep_pass_a_rehearsal_on_gpus(tmp_path):
+    """`--device cuda`, which takes these simulated GPUs for real ones."""
+    settings = ["generation.backend=vllm", "parallel.tensor=2", "generation.pipeline_parallel=2", "--device", "cuda"]
+    output = runs.command("rehearse", "grpo-small-moe-cpu", *settings, cwd=tmp_path, simulated_gpus=2).stdout
+    assert "pass  log-probs" in output and "generation.pipeline_parallel" not in output
