@@ -130,7 +130,7 @@ def boxes_of_range(start: int, stop: int, columns: int) -> list[Box]:
 
 def box_around(view: Tensor, columns: int) -> Box:
     """The smallest box that holds a view of a contiguous matrix, or whole rows if the view runs over a row's end."""
-    top, left = divmod(view.storage_offset(), columns)
+    top, left = divmod(int(view.storage_offset()), columns)
     last_row, last_column = top, left
     for size, stride in zip(view.shape, view.stride(), strict=True):
         down, across = divmod(stride, columns)

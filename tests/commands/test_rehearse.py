@@ -36,6 +36,7 @@ def test_a_bundled_recipe_rehearses(tmp_path, name):
         ("parallel.tensor=3 cluster.devices_per_node=3", "layout", "does not divide num_attention_heads, 4"),
         ("cluster.device=cuda model.name=.", "data", "A CPU runs only"),
         ("cluster.device=cuda cluster.device_memory_gib=1", "memory", "does not fit"),
+        ("cluster.device=cuda cluster.host_memory_gib=1", "memory", "a host needs"),
     ],
 )
 def test_a_planted_mistake_is_caught_before_any_worker_starts(tmp_path, mistake, check, cause):

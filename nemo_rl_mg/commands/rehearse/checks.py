@@ -12,6 +12,7 @@ from nemo_rl_mg.commands.rehearse.machine import CANNOT_CHECK, Machine
 from nemo_rl_mg.commands.rehearse.shrinking import small_config, small_recipe
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.roles import recipe_of
+from nemo_rl_mg.config.schema import Cluster
 from nemo_rl_mg.errors import InputError, RunError, printable
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.families import family_of, tested_families
@@ -76,7 +77,9 @@ class Rehearsal:
 
     def _memory(self) -> str:
         plan = make_plan(self._resolved)
-        if not plan.fits:
+        # The default is only a guess at the hosts, so a recipe that does not give their size is told, and goes on.
+        knows_hosts = self._recipe.cluster.host_memory_gib != Cluster().host_memory_gib
+        if not plan.fits_devices or (knows_hosts and not plan.fits_hosts):
             raise InputError(f"{plan.verdict()} `plan` says what would.")
         return plan.verdict()
 
