@@ -27,15 +27,16 @@ def in_forks(function, ranks, processes):
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", HF_HUB_OFFLINE="1")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Megatron's first ranks print their sizes
     torch.set_num_threads(1)
-    first = function(0)
-    dist.destroy_process_group()
+    first = _call(0)
     gc.freeze()
-    with multiprocessing.get_context("fork").Pool(processes, maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool(processes) as pool:
         return [first, *pool.map(_call, range(1, ranks), chunksize=1)]
 
 
 def _call(rank):
-    return _function(rank)
+    result = _function(rank)
+    dist.destroy_process_group()
+    return result
 
 
 def _join_absent_world(rank, size):
