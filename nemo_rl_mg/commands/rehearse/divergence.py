@@ -96,7 +96,10 @@ def _streams(recipe: ResolvedRecipe, checkpoint: Path, tokens: Tensor) -> tuple[
             weight_sync.send_weights(version=0)
             weight_sync.engines.pause()  # its own loop must not step the engine meanwhile
             first_replica = weight_sync.engines.replicas[0]
-            return trainer, first_replica.workers.call(lambda worker: worker.layer_outputs(prompt))[0]
+            of_each_rank = first_replica.workers.call(lambda worker: worker.layer_outputs(prompt))
+    generation = recipe.generation
+    stages = of_each_rank[: generation.devices_per_dp_rank : generation.tensor_parallel]  # each has its own layers
+    return trainer, {number: stream for stage in stages for number, stream in stage.items()}
 
 
 def _distance(one: Tensor, other: Tensor) -> float:
