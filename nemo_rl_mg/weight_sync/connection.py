@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 
 import ray
 import torch
+import torch.distributed as dist
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.groups import Address
 from nemo_rl_mg.distributed.workers import Shared, WorkerGroup, share
+from nemo_rl_mg.errors import WorkerDied
 from nemo_rl_mg.inference.worker import EngineWorker
 from nemo_rl_mg.resharding.plan import Bucket, Plan, Schedule
 from nemo_rl_mg.weight_sync.checksums import compare_checksums
@@ -78,4 +80,7 @@ class Connection:
 
     def cancel(self) -> None:
         """Whatever the ranks are waiting for in it, they give up."""
-        self._group.cancel()
+        try:
+            self._group.cancel()
+        except dist.DistError as error:
+            raise WorkerDied(f"The store at which the ranks meet does not answer: {error}") from error
