@@ -27,7 +27,8 @@ from nemo_rl_mg.resharding.wire import Wire
 
 SHARD_BYTES = 2 << 30
 # A rank has two buffers in each direction, a slice that it has put together, and that slice's copy on the host.
-BUFFERS = 6
+# Together, and with what the allocator keeps of them, they are to stay within a bucket.
+PIECES_PER_BUCKET = 10
 
 Tensors = dict[str, TensorInfo]
 
@@ -45,7 +46,7 @@ class _Share:
 def write_folder(folder: Path, weights: HeldWeights, source: Path, recipe: ResolvedRecipe) -> None:
     """Fill an empty folder with the `source` model, with these weights in place of its own. Every rank must call it."""
     is_first = dist.get_rank() == 0
-    piece_bytes = recipe.generation.bucket_bytes // BUFFERS
+    piece_bytes = recipe.generation.bucket_bytes // PIECES_PER_BUCKET
     holdings: list[Any] = [None] * dist.get_world_size()
     dist.gather_object(weights.holdings(), holdings if is_first else None)
     shares = _share_out(holdings, source, piece_bytes) if is_first else None

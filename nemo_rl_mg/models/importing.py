@@ -51,8 +51,8 @@ def read_slices(placements: Placements, stored: dict[str, StoredTensor], shard_o
         by_file[stored[placement.name].file] += placement.in_shard(shard_of)
 
     for file, parts in by_file.items():
-        for bucket in _in_buckets(parts, stored, bucket_bytes):
-            # The file is mapped, and only the pages that are read take memory, until it is closed.
+        # The file is mapped. The pages that are read take memory until it is closed, and so do some around them.
+        for bucket in _in_buckets(parts, stored, bucket_bytes // 4):
             with safe_open(file, "pt") as tensors:
                 for part in bucket:
                     whole = tensors.get_tensor(part.name)
