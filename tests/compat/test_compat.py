@@ -14,8 +14,8 @@ MEGATRON = "megatron/core/"
 BRIDGE = "megatron/bridge/"
 VLLM_MOE = "vllm/model_executor/layers/fused_moe/"
 
-# The modules that another file of this folder runs with and without their patch, and those that patch nothing.
-RUN_BOTH_WAYS = {"megatron_adam", "megatron_ddp"}
+# The modules that another test runs with and without their patch, and those that patch nothing.
+RUN_BOTH_WAYS = {"megatron_adam", "megatron_ddp", "vllm_pipeline"}
 NO_PATCH = {"__init__", "cache"}
 
 FAULTS = {
