@@ -217,7 +217,8 @@ def test_a_step_that_is_larger_than_the_store_spills_and_is_freed_as_soon_as_its
         assert_ranks_get_their_fields(scene, indexed_batch(samples), samples)
         assert store_statistics().spilled_bytes_total > 0 and any(scene.at.glob("session_2*/ray_spilled*/*"))
         del samples
-        runs.wait_until(lambda: store_statistics().object_store_bytes_used == 0, 20)
+        # Less than any one array. A rank may still pin the kilobyte of an earlier test's first call.
+        runs.wait_until(lambda: store_statistics().object_store_bytes_used < object_store.SMALLEST_STORED_BYTES, 20)
         runs.wait_until(lambda: not any(scene.at.glob("session_2*/ray_spilled*/*")), 20)
     finally:
         gc.enable()
