@@ -26,7 +26,7 @@ KEPT = "_benchmark_broadcast"
 def broadcast(recipe, store, rank, size):
     """In the same buckets, between the same two processes, with memory that is already there."""
     if KEPT not in sys.modules:
-        bucket = torch.zeros(int(recipe.generation.bucket_mib * 2**20), dtype=torch.uint8, device=recipe.cluster.device)
+        bucket = torch.zeros(recipe.generation.bucket_bytes, dtype=torch.uint8, device=recipe.cluster.device)
         sys.modules[KEPT] = standalone_group(connect_to_store(store, "bare"), rank, 2, recipe.cluster.device), bucket
     group, bucket = sys.modules[KEPT]
     for start in range(0, size, len(bucket)):

@@ -16,12 +16,11 @@ from safetensors.torch import save_file
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.errors import InputError, RunError
-from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.resharding.exchange import unpack
 from nemo_rl_mg.rollout.sampler import request_seed
 from nemo_rl_mg.weight_sync.receiver import load_buckets
 from tests.support import engines, oracle
-from tests.support.engines import decode, generate, sync, worker_for
+from tests.support.engines import decode, generate, joined, scored, sync, worker_for
 from tests.support.models import MODELS
 from tests.support.workers import on_ranks, recipe_for
 
@@ -48,18 +47,6 @@ def recipe_on(backend, folder, *overrides):
     sizes = ["generation.top_k=20", "generation.max_new_tokens=16", "data.max_prompt_tokens=300"]
     small = ["generation.vllm.max_num_seqs=16"] * (backend == "vllm")
     return recipe_for(folder, "", f"generation.backend={backend}", *sizes, *small, *overrides)
-
-
-def scored(folder, prompts, completions, **sampling):
-    model, parts = oracle.load(folder), []
-    for prompt, one in zip(prompts, completions, strict=True):
-        hidden = model.base_model(torch.tensor([[*prompt, *one.ids]]), use_cache=False)[0][0, len(prompt) - 1 : -1]
-        parts.append(token_logprobs(hidden, model.lm_head.weight, torch.from_numpy(one.ids), **sampling).logprobs)
-    return torch.cat(parts).detach().numpy()
-
-
-def joined(completions, name="logprobs"):
-    return np.concatenate([getattr(completion, name) for completion in completions])
 
 
 def changed(source, folder, change):

@@ -20,11 +20,10 @@ from nemo_rl_mg.commands.convert import convert
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.models.layer_outputs import hugging_face_layers, recording
 from nemo_rl_mg.weight_sync import planning
 from tests.support import engines, offline, oracle, runs
-from tests.support.engines import decode, generate, sync, worker_for
+from tests.support.engines import decode, generate, joined, scored, sync, worker_for
 from tests.support.workers import recipe_for
 
 slow = pytest.mark.slow
@@ -115,18 +114,6 @@ def two_stages(folder_of, tmp_path_factory):
         recipe = replica.recipe(folder_of("moe"))  # first, since only an MoE makes all of vLLM's groups
         replica.run(lambda _: bool(worker_for(recipe)))
         yield replica
-
-
-def scored(folder, prompts, completions, **sampling):
-    model, parts = oracle.load(folder), []
-    for prompt, one in zip(prompts, completions, strict=True):
-        hidden = model.base_model(torch.tensor([[*prompt, *one.ids]]), use_cache=False)[0][0, len(prompt) - 1 : -1]
-        parts.append(token_logprobs(hidden, model.lm_head.weight, torch.from_numpy(one.ids), **sampling).logprobs)
-    return torch.cat(parts).detach().numpy()
-
-
-def joined(completions, name="logprobs"):
-    return np.concatenate([getattr(completion, name) for completion in completions])
 
 
 def routes_of(folder, prompt, completion):

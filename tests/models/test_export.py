@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.errors import RunError
@@ -33,10 +33,6 @@ def export_in_shards(rank, folder):
     return [call.args[0].name for call in files.call_args_list]
 
 
-def read_folder(folder):
-    return {name: tensor for file in hub.weight_files(folder) for name, tensor in load_file(file).items()}
-
-
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -59,7 +55,7 @@ def test_all_ranks_write_an_export_that_equals_the_bridges(small_model, tmp_path
         return export_in_shards(rank, tmp_path), rank.weights(), len(rank.worker.model.placements.gathered)
 
     written, (wanted, *_), gathered = zip(*run_ranks(recipe.trainer_ranks, work), strict=True)
-    torch.testing.assert_close(read_folder(tmp_path), wanted, rtol=0, atol=0)
+    torch.testing.assert_close(oracle.read_weights(tmp_path), wanted, rtol=0, atol=0)
     counts = [len(files) for files in written]
     assert max(counts) - 1 <= min(counts) > 0
     assert sorted(name for files in written for name in files) == [file.name for file in hub.weight_files(tmp_path)]
@@ -93,16 +89,16 @@ def test_a_mapping_that_changes_values_is_gathered_and_no_other(small_model, tmp
     in_megatron = {
         name: tensor for of_rank in run_ranks(recipe.trainer_ranks, work) for name, tensor in of_rank.items()
     }
-    stored = read_folder(folder)
+    stored = oracle.read_weights(folder)
     negated = {name: -tensor for name, tensor in stored.items() if name.endswith(("o_proj.weight", "down_proj.weight"))}
     torch.testing.assert_close(in_megatron, negated, rtol=0, atol=0)
-    torch.testing.assert_close(read_folder(tmp_path), stored, rtol=0, atol=0)
+    torch.testing.assert_close(oracle.read_weights(tmp_path), stored, rtol=0, atol=0)
 
 
 def test_a_small_model_is_one_file_that_keeps_what_is_not_trained(small_model, tmp_path):
     source, export = shutil.copytree(small_model("llama"), tmp_path / "source"), tmp_path / "export"
     untrained = {"mtp.weight": torch.randn(70, 3, 50), "mtp.count": torch.tensor(7), "mtp.mask": torch.rand(3) > 0.5}
-    weights = read_folder(source) | untrained
+    weights = oracle.read_weights(source) | untrained
     stale_head = {"lm_head.weight": weights["model.embed_tokens.weight"].clone()}
     save_file(weights | stale_head, source / "model.safetensors")
     export.mkdir()
@@ -110,7 +106,7 @@ def test_a_small_model_is_one_file_that_keeps_what_is_not_trained(small_model, t
     on_ranks(recipe_for(source, "tensor=2", SMALL_BUCKETS), lambda rank: rank.worker.export(export))
 
     assert [file.name for file in export.glob("model*")] == ["model.safetensors"]
-    torch.testing.assert_close(read_folder(export), weights, rtol=0, atol=0)
+    torch.testing.assert_close(oracle.read_weights(export), weights, rtol=0, atol=0)
 
 
 def test_a_rank_that_cannot_write_leaves_none_waiting(small_model, tmp_path):

@@ -16,6 +16,7 @@ from nemo_rl_mg.inference.launch import engine_class
 from nemo_rl_mg.inference.partial_tensor import as_tensor
 from nemo_rl_mg.inference.requests import Request
 from nemo_rl_mg.inference.worker import EngineWorker
+from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.resharding.exchange import Exchange, unpack
 from nemo_rl_mg.resharding.slices import Box, Holdings, Slice, TensorInfo, all_tensors, matrix_shape
 from nemo_rl_mg.resharding.wire import Wire
@@ -91,6 +92,18 @@ def decode(worker, requests, steps=10_000):
 
 def generate(worker, prompts, length=12, **sampling):
     return decode(worker, requests_for(prompts, length, **sampling))
+
+
+def scored(folder, prompts, completions, **sampling):
+    model, parts = oracle.load(folder), []
+    for prompt, one in zip(prompts, completions, strict=True):
+        hidden = model.base_model(torch.tensor([[*prompt, *one.ids]]), use_cache=False)[0][0, len(prompt) - 1 : -1]
+        parts.append(token_logprobs(hidden, model.lm_head.weight, torch.from_numpy(one.ids), **sampling).logprobs)
+    return torch.cat(parts).detach().numpy()
+
+
+def joined(completions, name="logprobs"):
+    return np.concatenate([getattr(completion, name) for completion in completions])
 
 
 def vllm_config(recipe, has_triton=False):
