@@ -220,10 +220,10 @@ def kill_one(running, moment, chance):
             runs.wait_until(lambda: (folder / "caught").exists() or running.driver.poll() is not None)
             victims = [running.worker(name) for name in ("trainer-0", "trainer-1", "generator-0")]
         else:
-            time.sleep(chance.random())
+            time.sleep(chance.random() * (20 if moment == "starting" else 1))
             victims = sorted(running.processes(), key=lambda process: process.pid)
         victims[int(chance.random() * len(victims))].kill()
-    except (psutil.NoSuchProcess, IndexError, StopIteration):  # the last kill has ended the run
+    except (psutil.NoSuchProcess, IndexError, StopIteration, FileNotFoundError):  # the last kill has ended the run
         return False
     finally:
         for name in (f"trap-{moment}", "caught"):
