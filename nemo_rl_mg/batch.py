@@ -72,7 +72,7 @@ class Stretches:
         nothing = np.zeros((0, *self.row_shape), self.dtype)  # gives an empty field its shape
         parts = [nothing, *(np.asarray(array)[start:stop] for array, start, stop in self)]
         if columns is not None:
-            parts = [part[:, columns] for part in parts]
+            parts = [part.take(columns, axis=1) for part in parts]
         return torch.from_numpy(np.concatenate(parts, dtype=self.dtype))
 
 
