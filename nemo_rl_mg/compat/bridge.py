@@ -2,10 +2,12 @@
 
 import builtins
 import importlib.machinery
+import runpy
 import sys
 import types
 from collections.abc import Sequence
-from importlib.metadata import PackageNotFoundError, version
+from functools import cache
+from importlib.metadata import PackageNotFoundError, distribution, version
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,14 @@ def load() -> None:
     from megatron.bridge.peft import utils
 
     utils.HAVE_TE = False  # it takes the mocks for real
+
+
+@cache
+def quantization_utils() -> Any:
+    """That module alone. It needs only torch, where its package would bring Megatron into an engine's process."""
+    folder = fetch() or Path(str(distribution("megatron-bridge").locate_file("")))
+    file = folder / "megatron/bridge/models/conversion/quantization_utils.py"
+    return types.SimpleNamespace(**runpy.run_path(str(file)))
 
 
 class _Absent(type):

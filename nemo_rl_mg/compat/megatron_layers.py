@@ -1,4 +1,4 @@
-"""Puts portable code where Megatron's recurrent layers call a missing package and offer no slot in their spec."""
+"""Puts portable code where Megatron's layers call a missing package and offer no slot in their spec."""
 
 from collections.abc import Callable
 from functools import partial
@@ -61,6 +61,17 @@ def supply_gated_delta_net(convolution: Callable[..., Tensor]) -> None:
         gdn.chunk_gated_delta_rule = delta_rule
 
 
+def supply_latent_projections(linear: type) -> None:
+    """Those into and out of the narrower space in which latent experts work."""
+    from megatron.bridge.models.conversion.param_mapping import AutoMapping
+    from megatron.core.transformer.moe import moe_layer
+
+    if not moe_layer.HAVE_TE:
+        moe_layer.HAVE_TE = True
+        moe_layer.TELinear = linear
+        AutoMapping.register_module_type(linear.__name__, "replicated")
+
+
 def mend_latent_attention() -> None:
     """Without Transformer Engine, it asks whether a tensor is an instance of None."""
     from megatron.core.transformer import multi_latent_attention
@@ -80,9 +91,9 @@ def allow_fused_accumulation() -> None:
 
 
 def mend_layers(chunk: nn.Module) -> None:
-    """Faults that raise no error."""
     _mend_gated_delta_nets(chunk)
     _mend_kv_down_projections(chunk)
+    _mend_experts_with_biases(chunk)
 
 
 def _mend_gated_delta_nets(chunk: nn.Module) -> None:
@@ -111,3 +122,14 @@ def _mend_kv_down_projections(chunk: nn.Module) -> None:
         projection = getattr(module, "linear_kv_down_proj", None)
         if isinstance(projection, tensor_parallel.ColumnParallelLinear) and projection.sequence_parallel:
             projection.register_forward_hook(gather_features)
+
+
+def _mend_experts_with_biases(chunk: nn.Module) -> None:
+    from megatron.core.tensor_parallel import RowParallelLinear
+
+    for module in chunk.modules():
+        if isinstance(module, RowParallelLinear) and module.is_expert and module.bias is not None:
+            # Or its gradient would be summed over the tensor-parallel ranks, which may have other experts.
+            module.bias.sequence_parallel = False
+            # An expert adds its bias in place, which autograd refuses on this layer's own output.
+            module.register_forward_hook(lambda _, __, output: (output[0].clone(), output[1]))

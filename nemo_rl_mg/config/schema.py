@@ -25,6 +25,8 @@ class Lora(Section):
 class Model(Section):
     name: Text
     """A Hugging Face hub id, or a folder."""
+    config_overrides: dict[str, Any] = {}
+    """Changes to the text model's `config.json`, such as `rope_parameters`. Trainer, engines and exports get them."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on GPU and float32 on CPU. Gradients and optimizer state are always float32."""
     layer_spec: Literal["auto", "transformer_engine", "portable"] = "auto"

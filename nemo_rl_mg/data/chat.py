@@ -22,7 +22,7 @@ class Chat:
 
         self._options = options
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise InputError(f"model.name: {folder} has no tokenizer that loads: {error}") from error
         if options.chat_template and not self.tokenizer.chat_template:
@@ -174,9 +174,8 @@ def _read_stop_ids(folder: Path, tokenizer_eos_id: int | None) -> set[int]:
     for file in (folder / "config.json", folder / "generation_config.json"):
         if not file.exists():
             continue
-        eos = json.loads(file.read_bytes()).get("eos_token_id")
-        if isinstance(eos, list):
-            stop_ids.extend(eos)
-        else:
-            stop_ids.append(eos)
+        config = json.loads(file.read_bytes())
+        for section in (config, config.get("text_config", {})):
+            eos = section.get("eos_token_id")
+            stop_ids += eos if isinstance(eos, list) else [eos]
     return {token for token in stop_ids if token is not None}

@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.inference.linear import linear
-from nemo_rl_mg.inference.prompt_cache import PromptCache
+from nemo_rl_mg.inference.prompt_cache import ATTENTION, PromptCache
 from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.inference.row_cache import RowCache
 from nemo_rl_mg.inference.sampling import sample
 
 
@@ -85,7 +86,7 @@ class DecodeBatch:
         self._keep_rows(going_on)
         if going_on:
             self._positions = self._positions[:, -1:] + 1
-            self._hidden = self._forward(ids[going_on, None], is_real=None)
+            self._hidden = self._forward(ids[going_on, None], is_prefill=False)
         return ended
 
     def drop(self, request_ids: set[int]) -> None:
@@ -95,20 +96,16 @@ class DecodeBatch:
         """Padding is on the left, so that every prompt ends in the last column."""
         tokens = pad_sequence(prompts, batch_first=True, padding_value=-1, padding_side="left").to(self._model.device)
         is_real = tokens >= 0
-        self._cache = PromptCache(self._model.config, is_real)
+        config = self._model.config
+        shares_prompts = config._attn_implementation == ATTENTION
+        self._cache = PromptCache(config, is_real) if shares_prompts else RowCache(config, is_real)
         self._positions = (is_real.cumsum(1) - 1).clamp(min=0)
-        self._hidden = self._forward(tokens.clamp(min=0), is_real)
+        self._hidden = self._forward(tokens.clamp(min=0), is_prefill=True)
 
-    def _forward(self, tokens: Tensor, is_real: Tensor | None) -> Tensor:
+    def _forward(self, tokens: Tensor, is_prefill: bool) -> Tensor:
         """[rows, tokens] -> [rows, H], at the last token."""
-        output = self._model.base_model(
-            input_ids=tokens,
-            attention_mask=is_real,
-            position_ids=self._positions,
-            past_key_values=self._cache,
-            prompt_cache=self._cache,
-            use_cache=True,
-        )
+        inputs = self._cache.model_inputs(is_prefill)
+        output = self._model.base_model(input_ids=tokens, position_ids=self._positions, use_cache=True, **inputs)
         return output.last_hidden_state[:, -1]
 
     def _logits(self) -> Tensor:

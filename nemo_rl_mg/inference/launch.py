@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -12,13 +11,12 @@ from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.inference.protocol import Engine
 from nemo_rl_mg.inference.vllm_process import prepare_process
 from nemo_rl_mg.inference.worker import EngineWorker
-from nemo_rl_mg.models import hub
 from nemo_rl_mg.processes import importing
 
 log = logging.getLogger(__name__)
 
-# From the recipe, the model's folder, the ids that end a response, and whether to read the folder's weights.
-EngineClass = Callable[[ResolvedRecipe, Path, set[int], bool], Engine]
+# From the recipe, the ids that end a response, and whether to read the model's own weights.
+EngineClass = Callable[[ResolvedRecipe, set[int], bool], Engine]
 
 
 def build_kernels(recipe: ResolvedRecipe) -> None:
@@ -37,7 +35,7 @@ def start_worker(
     make_engine = engine_class(recipe)  # before CUDA starts, since it sets variables that CUDA reads
     groups.join_world(address, world, rank, generation.replica_devices, recipe.cluster.device)
     peers = dist.new_group(backend="gloo") if generation.replica_devices > 1 else None
-    engine = make_engine(recipe, hub.fetch(recipe.model.name), stop_ids, reads_weights)
+    engine = make_engine(recipe, stop_ids, reads_weights)
     dp_rank = rank // generation.devices_per_dp_rank
     worker = EngineWorker(engine, dp_rank, reports=rank in generation.reporting_ranks, peers=peers)
     if reads_weights:

@@ -4,6 +4,8 @@ There are P prompts, padded on the left to L tokens. After the prefill there are
 Keys and values have H heads of size D, and each of those serves G query heads.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -93,6 +95,10 @@ class PromptCache(DynamicCache):
         self._prompts: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: keys and values, [P, H, L, D] each
         self._responses: dict[int, ResponseCache] = {}  # by layer
         self._prompt_of_row = torch.arange(len(is_real), device=is_real.device)
+
+    def model_inputs(self, is_prefill: bool) -> dict[str, Any]:
+        """For the next forward pass. Only recurrent layers read the mask."""
+        return {"attention_mask": self._is_real if is_prefill else None, "past_key_values": self, "prompt_cache": self}
 
     def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         return keys, values  # `attend` keeps them

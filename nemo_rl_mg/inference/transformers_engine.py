@@ -1,9 +1,9 @@
 """An engine on `transformers`, which needs no compiler."""
 
-from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_gpu_kernels
 from nemo_rl_mg.config import ResolvedRecipe
@@ -12,6 +12,8 @@ from nemo_rl_mg.inference.decode_batch import DecodeBatch, Row
 from nemo_rl_mg.inference.prompt_cache import ATTENTION
 from nemo_rl_mg.inference.requests import Completion, Request
 from nemo_rl_mg.inference.transformers_weights import TransformersWeights
+from nemo_rl_mg.models.features import windows_of
+from nemo_rl_mg.models.source import Source
 
 MOST_ROWS = 256
 MOST_PROMPT_TOKENS = 16384  # in one prefill
@@ -20,14 +22,13 @@ MOST_PROMPT_TOKENS = 16384  # in one prefill
 class TransformersEngine:
     """It has no way to build a model without reading its weights, so it always does."""
 
-    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
-        dtype = getattr(torch, recipe.model.dtype)
-        with without_gpu_kernels():
-            model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=ATTENTION)
+    def __init__(self, recipe: ResolvedRecipe, stop_ids: set[int], reads_weights: bool = False) -> None:
+        source = Source(recipe.model)
+        model = _load(source, getattr(torch, recipe.model.dtype))
         self.model = model.to(recipe.cluster.device).requires_grad_(False)
         lift_time_step_clamp(self.model)
         linear.use_for_decoding(self.model)
-        self.weights = TransformersWeights(self.model)
+        self.weights = TransformersWeights(self.model, source.family)
         self.config = self.model.config
         self._recipe = recipe
         self._stop_ids = stop_ids
@@ -95,3 +96,15 @@ class TransformersEngine:
             admitted.append(row)
         self._waiting = self._waiting[len(admitted) :]
         return admitted
+
+
+def _load(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+    """The text model alone."""
+    config = source.config.for_transformers()
+    shares_prompts = source.family.has_plain_attention and not any(windows_of(source.config))
+    attention = ATTENTION if shares_prompts else None  # the family's default
+    with without_gpu_kernels():
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return model_class.from_pretrained(
+            None, config=config, state_dict=source.text_state(), dtype=dtype, attn_implementation=attention
+        )

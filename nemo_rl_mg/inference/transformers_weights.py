@@ -1,6 +1,5 @@
 """Replaces the weights of a `transformers` engine."""
 
-import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -8,13 +7,16 @@ from torch import Tensor, nn
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference.loader_trace import trace_loader
 from nemo_rl_mg.inference.partial_tensor import as_tensor
+from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.names import plain_views
 from nemo_rl_mg.resharding.plan import Need
 from nemo_rl_mg.resharding.slices import Received, TensorInfo
 
 
 class TransformersWeights:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, family: Family) -> None:
         self._tensors = model.state_dict()
+        self._views = plain_views({name: tensor.shape for name, tensor in self._tensors.items()}, family)
 
     def needs(self, tensors: dict[str, TensorInfo]) -> list[Need]:
         by_address = {tensor.data_ptr(): name for name, tensor in self._tensors.items()}  # tied ones count once
@@ -31,22 +33,10 @@ class TransformersWeights:
         for name, tensor in weights:
             self._place_of(name).copy_(tensor)
 
-    def _place_of(self, stored_name: str) -> Tensor:
-        """The part of the model that a checkpoint stores under this name. Experts are stacked here."""
-        name = stored_name
-        if name not in self._tensors:
-            name = re.sub(r"^backbone\.", "model.", name)  # Nemotron-H's checkpoints have the older prefix
-        if name in self._tensors:
-            return self._tensors[name]
-
-        match = re.fullmatch(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)
-        if match:
-            experts, index, projection = match.groups()
-            stack = self._tensors.get(f"{experts}.{projection}_proj")
-            if stack is not None:
-                return stack[int(index)]
-            stack = self._tensors.get(f"{experts}.gate_up_proj")
-            if stack is not None:
-                gate, up = stack[int(index)].chunk(2)
-                return up if projection == "up" else gate
-        raise RunError(f"The engine has no place for {stored_name}.")
+    def _place_of(self, name: str) -> Tensor:
+        """The part of the model that is this plain tensor."""
+        if name not in self._views:
+            raise RunError(f"The engine has no place for {name}.")
+        view = self._views[name]
+        tensor = self._tensors[view.source]
+        return tensor if view.expert is None else view.take(tensor[view.expert])

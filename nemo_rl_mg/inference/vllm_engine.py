@@ -19,20 +19,22 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference import kept_sets
 from nemo_rl_mg.inference.requests import KEPT_MARGIN, Completion, Request
 from nemo_rl_mg.inference.vllm_weights import VllmWeights
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
+from nemo_rl_mg.models.source import Source
 
 USAGE = UsageContext.LLM_CLASS  # for the batch limits of `vllm.LLM`, which vLLM sizes by the device
 HYBRID_SEQUENCES = 128
 AS_MUCH_AS_FITS = -1  # in the KV cache
 
 
-def engine_arguments(recipe: ResolvedRecipe, folder: Path, reads_weights: bool = False) -> dict[str, Any]:
+def engine_arguments(recipe: ResolvedRecipe, folder: Path) -> dict[str, Any]:
+    """`folder` has the config of the model, which is built without weights."""
     generation = recipe.generation
     longest_prompt = recipe.data.max_prompt_tokens
     is_hybrid = shape_of(recipe).is_hybrid
     arguments: dict[str, Any] = {
         "model": str(folder),
-        "load_format": "auto" if reads_weights else "dummy",  # in a run, the trainer sends the first weights too
+        "load_format": "dummy",
         "dtype": recipe.model.dtype,
         "seed": recipe.train.seed % 2**32,
         "skip_tokenizer_init": True,
@@ -101,7 +103,8 @@ def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) ->
 
 
 class VllmEngine:
-    def __init__(self, recipe: ResolvedRecipe, folder: Path, stop_ids: set[int], reads_weights: bool = False) -> None:
+    def __init__(self, recipe: ResolvedRecipe, stop_ids: set[int], reads_weights: bool = False) -> None:
+        source = Source(recipe.model)
         self._stop_ids = sorted(stop_ids)
         self._records_kept_sets = recipe.generation.replay_kept_set
         has_stages = recipe.generation.pipeline_parallel > 1
@@ -112,14 +115,16 @@ class VllmEngine:
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
         try:
-            arguments = EngineArgs(**engine_arguments(recipe, folder, reads_weights))
+            arguments = EngineArgs(**engine_arguments(recipe, source.text_folder()))
             self._engine = LLMEngine.from_engine_args(arguments, USAGE)
         except pydantic.ValidationError as error:  # which Ray could not send to the driver
             raise InputError(f"vLLM refuses this model with these options: {error}") from None
         self.model = self._engine.apply_model(lambda model: model)[0]
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
-        self.weights = VllmWeights(self.model, self._engine.vllm_config)
+        self.weights = VllmWeights(self.model, self._engine.vllm_config, source.family)
+        if reads_weights:  # in a run, the trainer sends the first weights too
+            self.weights.read(source)
         self.config = self._engine.model_config.hf_text_config
         self._kept_widths: dict[int, int] = {}  # of each unfinished request's `kept_ids`; 0 if it records none
 

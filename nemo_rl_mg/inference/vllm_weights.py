@@ -13,14 +13,18 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 from nemo_rl_mg.compat.vllm_reload import as_stored_on_meta, begin_reload
 from nemo_rl_mg.inference.loader_trace import trace_loader
 from nemo_rl_mg.inference.partial_tensor import as_tensor
+from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.source import Source
+from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.resharding.plan import Need
-from nemo_rl_mg.resharding.slices import Received, TensorInfo
+from nemo_rl_mg.resharding.slices import Holdings, Received, TensorInfo, all_tensors
 
 DERIVED = ("_scale", "_scale_inv")  # the ends of the names of FP8's scales, which vLLM works out itself
 
 
 class VllmWeights:
-    def __init__(self, model: Any, vllm_config: Any) -> None:
+    def __init__(self, model: Any, vllm_config: Any, family: Family) -> None:
+        self._family = family
         self._model = model
         self._config = vllm_config
 
@@ -35,7 +39,7 @@ class VllmWeights:
                 for name, parameter in self._model.named_parameters()
                 if name not in tied and not name.endswith(DERIVED)
             }
-            return trace_loader(self._model.load_weights, tensors, parameters, _padding(self._model))
+            return trace_loader(self._load_plain, tensors, parameters, _padding(self._model))
 
     def begin(self) -> None:
         self._has_experts_in_place = begin_reload(self._model)
@@ -43,12 +47,26 @@ class VllmWeights:
     @torch.no_grad()
     def load(self, weights: Iterator[Received]) -> None:
         with set_current_vllm_config(self._config):
-            self._model.load_weights(self._safe_to_keep(weights))
+            self._load_plain(self._safe_to_keep(weights))
 
     @torch.no_grad()
     def finish(self) -> None:
         with set_current_vllm_config(self._config):
             finalize_layerwise_reload(self._model, self._config.model_config)
+
+    def read(self, source: Source) -> None:
+        """This rank's slices of a folder, as a sync would bring them. Without a trainer, there is no sync."""
+        tensors = {
+            name: TensorInfo(view.shape, source.weights[view.source].dtype) for name, view in source.views.items()
+        }
+        needs = self.needs(all_tensors([Holdings(tensors, [])]))
+        device = next(self._model.parameters()).device
+        self.begin()
+        self.load(_read_need(source, need, device) for need in needs)
+        self.finish()
+
+    def _load_plain(self, weights: Iterator[tuple[str, Tensor]]) -> None:
+        self._model.load_weights(self._family.load_into_vllm(self._model, weights))
 
     def _safe_to_keep(self, weights: Iterator[Received]) -> Iterator[tuple[str, Tensor]]:
         """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""
@@ -58,6 +76,14 @@ class VllmWeights:
                 copies = {box: matrix.clone() for box, matrix in received.matrices.items()}
                 received = received._replace(matrices=copies)
             yield received.name, as_tensor(received)
+
+
+def _read_need(source: Source, need: Need, device: torch.device) -> Received:
+    name = need[0].name
+    with source.reading() as reader:
+        matrices = {box: reader.plain(name, box).to(device, copy=True).contiguous() for _, box in need}
+    mark_progress()
+    return Received(name, source.views[name].shape, matrices)
 
 
 def _padding(model: nn.Module) -> dict[str, int]:

@@ -12,14 +12,17 @@ from megatron.core.transformer.module import MegatronModule, convert_module_to_d
 from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.families import Family, shape_of
+from nemo_rl_mg.models.configs import ModelConfig
+from nemo_rl_mg.models.features import windows_of
 from nemo_rl_mg.models.fusions import fusions
-from nemo_rl_mg.models.options import megatron_options
+from nemo_rl_mg.models.options import megatron_options, window_options
 from nemo_rl_mg.models.portable import specs
+from nemo_rl_mg.models.rope import rope_options, scale_rope
 
 
-def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, family: Family) -> list[MegatronModule]:
+def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: ModelConfig) -> list[MegatronModule]:
     """One for each virtual stage, without weights."""
+    family = model_config.family
     # The bridge describes some families by a model config, and the others by a provider. Both take Megatron's options.
     try:
         config = bridge.get_model_config()
@@ -32,15 +35,20 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, family: Family) -> 
     hf_config = bridge.hf_pretrained.config.get_text_config()
     # Each overrides those above it. config/upstream.py has refused those of the recipe's that one of our keys decides.
     options = (
-        megatron_options(recipe, shape_of(recipe).layers, hybrid_pattern)
+        megatron_options(recipe, model_config.shape.layers, hybrid_pattern)
         | fusions(recipe, config, family.is_tested)
+        | window_options(windows_of(model_config))
+        | (rope_options(config) if family.is_tested else {})
         | family.megatron(hf_config)
         | recipe.model.megatron
     )
     for name, value in options.items():
         _set_option(config, name, value)
+    attention_parts = family.attention_parts(hf_config)
     if not recipe.model.uses_transformer_engine:
-        specs.use_portable_layers(config, is_hybrid=bool(hybrid_pattern))
+        specs.use_portable_layers(config, bool(hybrid_pattern), attention_parts)
+    elif family.is_tested and (attention_parts or config.window_size):
+        specs.use_portable_attention(config, attention_parts)
 
     try:
         if is_provider:
@@ -52,7 +60,9 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, family: Family) -> 
         raise InputError(f"Megatron refuses this model with these options: {error}") from error
 
     for chunk in chunks:
-        if not family.is_tested:  # the tested ones make each tensor in the precision that it needs
+        if family.is_tested:
+            scale_rope(chunk, hf_config)
+        else:  # the tested ones make each tensor in the precision that it needs
             convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
         _refuse_unusual_head(chunk)
         mend_layers(chunk)

@@ -3,7 +3,7 @@
 import json
 import secrets
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
+from torch import Tensor
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.folder import StoredTensor, stored_tensors
+from nemo_rl_mg.models.configs import ModelConfig
 from nemo_rl_mg.models.held_weights import HeldWeights
+from nemo_rl_mg.models.names import View
 from nemo_rl_mg.models.shard_file import ShardFile
+from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.resharding.exchange import Exchange, unpack
 from nemo_rl_mg.resharding.plan import Chain, Need, Schedule, make_plan
 from nemo_rl_mg.resharding.slices import Box, Holdings, Received, Slice, TensorInfo, all_tensors, matrix_shape
@@ -37,14 +39,17 @@ Tensors = dict[str, TensorInfo]
 class _Share:
     """One rank's part of an export."""
 
-    files: dict[str, Tensors]  # by the file's name
-    untrained: dict[str, StoredTensor]  # those of their tensors that are copied from the source
+    files: dict[str, Tensors]  # by the file's name, and then by the tensors' stored names
+    untrained: list[str]  # those of their tensors that are copied from the source
     schedule: Schedule
     wire_name: str
 
 
-def write_folder(folder: Path, weights: HeldWeights, source: Path, recipe: ResolvedRecipe) -> None:
-    """Fill an empty folder with the `source` model, with these weights in place of its own. Every rank must call it."""
+def write_folder(folder: Path, weights: HeldWeights, source: Source, recipe: ResolvedRecipe) -> None:
+    """Fill an empty folder with the `source` model, with these weights in place of its own. Every rank must call it.
+
+    Its tensors keep their names and their layout, but none is quantised.
+    """
     is_first = dist.get_rank() == 0
     piece_bytes = recipe.generation.bucket_bytes // PIECES_PER_BUCKET
     holdings: list[Any] = [None] * dist.get_world_size()
@@ -53,31 +58,37 @@ def write_folder(folder: Path, weights: HeldWeights, source: Path, recipe: Resol
     received: list[Any] = [None]
     dist.scatter_object_list(received, shares)
 
-    _write_share(folder, received[0], weights, torch.device(recipe.cluster.device), piece_bytes)
+    _write_share(folder, received[0], weights, source, torch.device(recipe.cluster.device), piece_bytes)
     if shares:
         _write_index(folder, shares)
-        _copy_side_files(folder, source)
-        _write_config(folder, source, recipe.model.dtype)
+        _copy_side_files(folder, source.folder)
+        _write_config(folder, source.config, recipe.model.dtype)
 
 
-def _share_out(holdings: list[Holdings], source: Path, piece_bytes: int) -> list[_Share]:
+def _share_out(holdings: list[Holdings], source: Source, piece_bytes: int) -> list[_Share]:
     trained = all_tensors(holdings)
-    # If the head is not among the weights, the source's is a copy of the embedding that is now out of date.
-    replaced = {*trained, "lm_head.weight"}
-    untrained = {name: stored for name, stored in stored_tensors(source).items() if name not in replaced}
-    tensors = trained | {name: TensorInfo(stored.shape, stored.dtype) for name, stored in untrained.items()}
-    files_by_rank = _deal_files(_split_into_files(tensors), holdings)
+    plain_names: dict[str, list[str]] = defaultdict(list)  # by their stored tensor, which may be a stack of many
+    tensors: Tensors = {}
+    for name, info in trained.items():
+        stored_name = source.views[name].source
+        plain_names[stored_name].append(name)
+        tensors[stored_name] = TensorInfo(source.weights[stored_name].shape, info.dtype)
+    for name, weight in source.weights.items():
+        if name not in tensors and name != source.spare_head:
+            tensors[name] = TensorInfo(weight.shape, weight.dtype)
+    files_by_rank = _deal_files(_split_into_files(tensors), holdings, source)
 
     names_by_rank = [[name for of_file in files.values() for name in of_file] for files in files_by_rank]
     chains = []
-    for rank, names in enumerate(names_by_rank):
-        needs = [need for name in names if name in trained for need in _in_pieces(name, trained[name], piece_bytes)]
+    for rank, stored_names in enumerate(names_by_rank):
+        names = [name for stored_name in stored_names for name in plain_names[stored_name]]
+        needs = [need for name in names for need in _in_pieces(name, trained[name], piece_bytes)]
         chains.append(Chain([rank], needs))
     plan = make_plan(holdings, chains, piece_bytes)
 
     wire_name = secrets.token_hex()
     return [
-        _Share(files, {name: untrained[name] for name in names if name in untrained}, schedule, wire_name)
+        _Share(files, [name for name in names if not plain_names[name]], schedule, wire_name)
         for files, names, schedule in zip(files_by_rank, names_by_rank, plan.schedules, strict=True)
     ]
 
@@ -96,13 +107,13 @@ def _split_into_files(tensors: Tensors) -> dict[str, Tensors]:
     return {f"model-{number:05}-of-{len(files):05}.safetensors": file for number, file in enumerate(files, 1)}
 
 
-def _deal_files(files: dict[str, Tensors], holdings: list[Holdings]) -> list[dict[str, Tensors]]:
+def _deal_files(files: dict[str, Tensors], holdings: list[Holdings], source: Source) -> list[dict[str, Tensors]]:
     """Each goes to a rank that has the fewest so far, and of those to the one that holds most of it."""
     file_of = {name: file for file, tensors in files.items() for name in tensors}
     held: Counter[tuple[str, int]] = Counter()  # elements, by file and rank
     for rank, of_rank in enumerate(holdings):
         for name, box in of_rank.slices:
-            held[file_of[name], rank] += box.size
+            held[file_of[source.views[name].source], rank] += box.size
 
     by_rank: list[dict[str, Tensors]] = [{} for _ in holdings]
     for file, tensors in files.items():
@@ -116,13 +127,15 @@ def _in_pieces(name: str, info: TensorInfo, piece_bytes: int) -> list[Need]:
     return [[Slice(name, box)] for box in whole.split(whole.right * info.dtype.itemsize, piece_bytes)]
 
 
-def _write_share(folder: Path, share: _Share, weights: HeldWeights, device: torch.device, piece_bytes: int) -> None:
+def _write_share(
+    folder: Path, share: _Share, weights: HeldWeights, source: Source, device: torch.device, piece_bytes: int
+) -> None:
     store = dist.PrefixStore(share.wire_name, dist.distributed_c10d._get_default_store())
     with closing(Wire(store, dist.get_rank(), dist.get_world_size(), device)) as wire:
         pieces = _arriving_pieces(Exchange(share.schedule, wire), weights)
         failure = None
         try:
-            _write_files(folder, share, pieces, piece_bytes)
+            _write_files(folder, share, pieces, source, piece_bytes)
         except OSError as error:
             failure = error
             for _ in pieces:  # the other ranks still wait for this one's slices
@@ -137,18 +150,30 @@ def _arriving_pieces(exchange: Exchange, weights: HeldWeights) -> Iterator[Recei
         yield from unpack(exchange.schedule.buckets[index], data)
 
 
-def _write_files(folder: Path, share: _Share, pieces: Iterator[Received], piece_bytes: int) -> None:
+def _write_files(folder: Path, share: _Share, pieces: Iterator[Received], source: Source, piece_bytes: int) -> None:
     file_of: dict[str, ShardFile] = {}
     for file_name, tensors in share.files.items():
         file_of |= dict.fromkeys(tensors, ShardFile(folder / file_name, tensors))
     for name, _, matrices in pieces:
+        view = source.views[name]
         for box, matrix in matrices.items():
-            file_of[name].write(name, box.top, matrix)
-    for name, stored in share.untrained.items():
-        for box in Box.whole(stored.shape).split(stored.row_bytes, piece_bytes):
-            with safe_open(stored.file, "pt") as source:
-                whole = source.get_tensor(name)
-                file_of[name].write(name, box.top, box.of(whole.view(matrix_shape(stored.shape))))
+            _write_piece(file_of[view.source], view, box, matrix)
+    for name in share.untrained:
+        weight = source.weights[name]
+        whole = Box.whole(weight.shape)
+        for box in whole.split(whole.right * weight.dtype.itemsize, piece_bytes):
+            with source.reading() as reader:
+                file_of[name].write(name, box.top, reader.stored(name, box))
+
+
+def _write_piece(file: ShardFile, view: View, box: Box, matrix: Tensor) -> None:
+    """Whole rows of a plain tensor."""
+    if view.expert is None:
+        file.write(view.source, box.top, matrix)
+        return
+    # In a stack they may lie between those of another projection, which is why the expert is read back first.
+    with file.changing(view.source, view.expert) as expert:
+        box.of(view.take(expert).view(matrix_shape(view.shape))).copy_(matrix)
 
 
 def _write_index(folder: Path, shares: list[_Share]) -> None:
@@ -170,9 +195,17 @@ def _copy_side_files(folder: Path, source: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-def _write_config(folder: Path, source: Path, dtype: str) -> None:
-    config = json.loads((source / "config.json").read_bytes())
-    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config]  # the second is its older name
-    for key in dtype_keys or ["dtype"]:
-        config[key] = dtype
+def _write_config(folder: Path, model_config: ModelConfig, dtype: str) -> None:
+    config = _describing_plain_weights(model_config.whole, dtype)
+    if "text_config" in config:
+        config["text_config"] = _describing_plain_weights(config["text_config"], dtype)
+    elif config["model_type"] != model_config.text["model_type"]:  # which `transformers` knows by another name
+        config.pop("auto_map", None)
+        config["model_type"] = model_config.text["model_type"]
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _describing_plain_weights(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config]  # the second is its older name
+    return config | dict.fromkeys(dtype_keys or ["dtype"], dtype)

@@ -42,23 +42,8 @@ def read_config(name: str) -> dict[str, Any]:
     return dict(config)
 
 
-def quantisation_notice(name: str) -> str | None:
-    """What to do about a model with quantised weights. They can't be read, but `plan` and `rehearse` read none."""
-    config = read_config(name)
-    quantisation = config.get("quantization_config") or config.get("text_config", {}).get("quantization_config")
-    if not quantisation:
-        return None
-    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
-    return (
-        f"{name} has quantised weights ({method or 'by its quantization_config'}), and training needs a bfloat16 copy. "
-        "Dequantise them into a folder whose config.json has no quantization_config, and set model.name to that."
-    )
-
-
 def fetch(name: str) -> Path:
-    """A folder that holds the whole model. A quantised one is refused, before any of its weights is downloaded."""
-    if notice := quantisation_notice(name):
-        raise InputError(f"model.name: {notice}")
+    """A folder that holds the whole model."""
     folder = _local(name)
     lacks_weights = folder is not None and not weight_files(folder)[0].exists()
     if lacks_weights and read_config(name).get("random_weights"):

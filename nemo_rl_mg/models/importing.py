@@ -7,20 +7,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.bridge import AutoBridge
-from safetensors import safe_open
 
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.folder import StoredTensor
 from nemo_rl_mg.models.placements import Placement, Placements, ShardOf
+from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.resharding.slices import matrix_shape
 
 MOST_PROBLEMS_SHOWN = 5
 
-Shapes = dict[str, tuple[int, ...]]  # by a weight's name in the folder
+Shapes = dict[str, tuple[int, ...]]  # by a weight's plain name
 
 
-def check_shapes(own: Shapes, stored: dict[str, StoredTensor], folder: Path, device: torch.device) -> None:
+def check_shapes(own: Shapes, stored: Shapes, folder: Path, device: torch.device) -> None:
     """Every rank raises if one of them misses a weight or finds it misshapen, or if one is no rank's."""
     names = sorted(stored)
     is_claimed = torch.tensor([name in own for name in names], dtype=torch.int32, device=device)
@@ -29,8 +28,8 @@ def check_shapes(own: Shapes, stored: dict[str, StoredTensor], folder: Path, dev
 
     problems = [f"{name} is missing" for name in own if name not in stored]
     for name, shape in own.items():
-        if name in stored and stored[name].shape != shape:
-            found = list(stored[name].shape)
+        if name in stored and stored[name] != shape:
+            found = list(stored[name])
             problems.append(f"{name} has the shape {found}, but config.json makes it {list(shape)}")
     by_rank: list[list[str]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(by_rank, problems)
@@ -44,20 +43,17 @@ def check_shapes(own: Shapes, stored: dict[str, StoredTensor], folder: Path, dev
 
 
 @torch.no_grad()
-def read_slices(placements: Placements, stored: dict[str, StoredTensor], shard_of: ShardOf, bucket_bytes: int) -> None:
+def read_slices(placements: Placements, source: Source, shard_of: ShardOf, bucket_bytes: int) -> None:
     _zero_padding(placements, shard_of)
     by_file: dict[Path, list[Placement]] = defaultdict(list)
     for placement in placements.parts:
-        by_file[stored[placement.name].file] += placement.in_shard(shard_of)
+        by_file[source.file_of(placement.name)] += placement.in_shard(shard_of)
 
-    for file, parts in by_file.items():
-        # The file is mapped. The pages that are read take memory until it is closed, and so do some around them.
-        for bucket in _in_buckets(parts, stored, bucket_bytes // 4):
-            with safe_open(file, "pt") as tensors:
+    for parts in by_file.values():
+        for bucket in _in_buckets(parts, source, bucket_bytes // 4):
+            with source.reading() as reader:
                 for part in bucket:
-                    whole = tensors.get_tensor(part.name)
-                    part.view(shard_of).copy_(part.box.of(whole.view(matrix_shape(whole.shape))))
-                    del whole  # or it would keep this mapping beside the next
+                    part.view(shard_of).copy_(reader.plain(part.name, part.box))
             mark_progress()
 
 
@@ -84,16 +80,16 @@ def _zero_padding(placements: Placements, shard_of: ShardOf) -> None:
             shard.zero_()
 
 
-def _in_buckets(
-    parts: list[Placement], stored: dict[str, StoredTensor], bucket_bytes: int
-) -> Iterator[list[Placement]]:
+def _in_buckets(parts: list[Placement], source: Source, bucket_bytes: int) -> Iterator[list[Placement]]:
     """Large parts are cut by rows. A row counts whole, since the pages around a narrow slice are mapped with it."""
     bucket: list[Placement] = []
     size = 0
     for part in parts:
-        tensor = stored[part.name]
-        for box in part.box.split(tensor.row_bytes, bucket_bytes):
-            box_bytes = box.shape[0] * tensor.row_bytes
+        view = source.views[part.name]
+        _, columns = matrix_shape(view.shape)
+        row_bytes = columns * source.weights[view.source].dtype.itemsize
+        for box in part.box.split(row_bytes, bucket_bytes):
+            box_bytes = box.shape[0] * row_bytes
             if bucket and size + box_bytes > bucket_bytes:
                 yield bucket
                 bucket, size = [], 0

@@ -9,25 +9,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.model_bridge import WeightConversionTask
 from megatron.bridge.models.conversion.param_mapping import MegatronParamMapping
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_rl_mg.compat.bridge_mappings import follows_its_mappings
 from nemo_rl_mg.config import ResolvedRecipe, Role
-from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub, importing
+from nemo_rl_mg.models import importing
+from nemo_rl_mg.models.bridging import conversion_tasks, open_bridge
 from nemo_rl_mg.models.building import build_chunks
-from nemo_rl_mg.models.families import family_of, shape_of
-from nemo_rl_mg.models.folder import is_trained, stored_tensors
 from nemo_rl_mg.models.held_weights import HeldWeights
 from nemo_rl_mg.models.hollow import hollow_parameters
 from nemo_rl_mg.models.lora import Adapters
-from nemo_rl_mg.models.placements import ShardOf, place_parameters, whole_shard, without_padding
+from nemo_rl_mg.models.placements import ShardOf, is_of_policy, place_parameters, whole_shard, without_padding
+from nemo_rl_mg.models.portable.sparse_attention import Indexer
+from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.models.value_head import replace_output_layer
 
 Read = Callable[[Tensor], Tensor]  # what to export in a parameter's place, in the same shape
@@ -39,42 +38,36 @@ class Model:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         self._device = torch.device(recipe.cluster.device)
-        self.folder = hub.fetch(recipe.model.name)
-        family = family_of(hub.read_config(recipe.model.name))
-        self.shape = shape_of(recipe)
-        try:
-            self.bridge = AutoBridge.from_hf_pretrained(self.folder)
-        except ValueError as error:
-            raise InputError(f"model.name: Megatron-Bridge can't import it: {error}") from error
+        self.source = Source(recipe.model)
+        self.shape = self.source.config.shape
+        self.bridge = open_bridge(self.source.config, self.source)
         self.hf_config = self.bridge.hf_pretrained.config.get_text_config()
         # FSDP shards a hollow model, and only then is it imported. A family that imports in a way of its own needs
         # whole parameters for that.
         self.is_hollow = recipe.parallel.fully_sharded and follows_its_mappings(self.bridge._model_bridge)
         with hollow_parameters() if self.is_hollow else nullcontext():
-            self.chunks = build_chunks(self.bridge, recipe, family)
+            self.chunks = build_chunks(self.bridge, recipe, self.source.config)
         self.config = self.chunks[0].config
         self.adapters: Adapters | None = None
 
-        # A task maps one of Megatron's parameters to its names in the folder.
-        self._tasks = self._conversion_tasks()
+        # A task maps one of Megatron's parameters to its plain tensors.
+        self._tasks = conversion_tasks(self.bridge, self.chunks, self.source.family)
         self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
         self._replaced: set[str] = set()  # the folder's names for an output layer that a value head has replaced
 
     def import_weights(self, shard_of: ShardOf = whole_shard) -> None:
         """Read this rank's slices of the folder's weights. Any that is missing, extra or misshapen is an error."""
-        stored = {name: one for name, one in stored_tensors(self.folder).items() if is_trained(name, self.hf_config)}
-        for name in self._replaced:
-            stored.pop(name, None)
+        stored = {name: view.shape for name, view in self.source.views.items() if name not in self._replaced}
         shapes = {name: info.shape for name, info in self.placements.tensors.items()}
         for name, tensor in self._gather_in_stage(read=lambda weight: torch.empty_like(weight, device=self._device)):
             shapes[name] = tuple(tensor.shape)
-        importing.check_shapes(shapes, stored, self.folder, self._device)
+        importing.check_shapes(shapes, stored, self.source.folder, self._device)
 
         family_bridge = self.bridge._model_bridge
         if not follows_its_mappings(family_bridge):
             self.bridge.load_hf_weights(self.chunks)
             return
-        importing.read_slices(self.placements, stored, shard_of, self._recipe.generation.bucket_bytes)
+        importing.read_slices(self.placements, self.source, shard_of, self._recipe.generation.bucket_bytes)
         importing.convert_gathered(self.bridge, self.placements, shard_of)
         # This copies tied embeddings to the last pipeline stage. It also reads Mamba's parameters, for a cache that
         # only inference uses, and under FSDP they have no memory.
@@ -86,8 +79,9 @@ class Model:
         is_trained_role = role != "teacher"
         for chunk in self.chunks:
             chunk.requires_grad_(is_trained_role)
+        self._freeze(Indexer)  # it only chooses, so no gradient reaches it
         if self._recipe.model.freeze_router:
-            self._freeze_routers()
+            self._freeze(TopKRouter)
         if role == "critic":
             self._forget_output_layer()
         if self._recipe.model.lora and is_trained_role:
@@ -138,18 +132,10 @@ class Model:
             for name, tensor in loaded.get(index, {}).items():
                 state[name].copy_(tensor)
 
-    def _conversion_tasks(self) -> list[WeightConversionTask]:
-        try:
-            return self.bridge.get_conversion_tasks(self.chunks)
-        except ValueError as error:
-            reason, _, _ = str(error).partition("If the HF config")  # the rest is advice for the bridge's developers
-            on_one_line = " ".join(reason.split())
-            raise InputError(f"model.name: {on_one_line}") from error
-
-    def _freeze_routers(self) -> None:
+    def _freeze(self, kind: type[nn.Module]) -> None:
         for chunk in self.chunks:
             for module in chunk.modules():
-                if isinstance(module, TopKRouter):
+                if isinstance(module, kind):
                     module.requires_grad_(False)
 
     def _forget_output_layer(self) -> None:
@@ -177,7 +163,7 @@ class Model:
             self.chunks, show_progress=False, conversion_tasks=reading, merge_adapter_weights=False
         )
         for name, tensor in weights:
-            if is_trained(name, self.hf_config):
+            if is_of_policy(name, self.hf_config):
                 yield name, without_padding(name, tensor, self.shape.vocab_size).detach()
 
 

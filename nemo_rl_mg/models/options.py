@@ -50,6 +50,14 @@ def megatron_options(recipe: ResolvedRecipe, layers: int, hybrid_pattern: str | 
     return options
 
 
+def window_options(windows: list[int | None]) -> dict[str, Any]:
+    """Megatron counts the tokens before a query, and after it. A model has windows of only one size."""
+    size = next(filter(None, windows), None)
+    if size is None:
+        return {}
+    return {"window_size": (size - 1, 0), "window_attn_skip_freq": [int(bool(window)) for window in windows]}
+
+
 def _parallel_options(parallel: Parallel) -> dict[str, Any]:
     is_interleaved = parallel.virtual_pipeline > 1
     return {

@@ -6,7 +6,6 @@ does not have. So the factors get PEFT's names here, and safetensors writes them
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,55 +13,74 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl_mg.config.schema import Model
+from nemo_rl_mg.models.configs import config_of
+from nemo_rl_mg.models.families import Family
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # A and B, by their weight's name
-Experts = dict[int, Factors]  # of one layer, by the expert's number and then by projection
+Experts = dict[int, Factors]  # of one layer, by the expert's number and then by the end of the weight's name
 
 EXPERT_PROJECTION = re.compile(r"(?P<layer>.+\.experts)\.(?P<number>\d+)\.(?P<projection>\w+)")
 
 
 def write_adapter(folder: Path, factors: Factors, model: Model) -> None:
-    modules, expert_layers = _split_off_experts(factors)
+    family = config_of(model).family
+    modules, expert_layers = _split_off_experts(factors, family)
     target_modules = {".".join(name.split(".")[-2:]) for name in modules}  # such as self_attn.q_proj
     target_parameters = None
     # transformers stacks a layer's experts in two parameters. PEFT wraps the first, and then that for the second.
     for name, experts in expert_layers.items():
-        up_projections = [projection for projection in ("gate_proj", "up_proj") if projection in experts[0]]
-        modules[f"{name}.base_layer"] = _stacked(experts, up_projections)
-        modules[name] = _stacked(experts, ["down_proj"])
-        up_parameter = "experts.gate_up_proj" if len(up_projections) == 2 else "experts.up_proj"
-        target_parameters = [up_parameter, "experts.down_proj"]
+        up_stack, down_stack = _stacks_with(experts[0], family)
+        modules[f"{name}.base_layer"] = _stacked(experts, up_stack, family)
+        modules[name] = _stacked(experts, down_stack, family)
+        target_parameters = [f"experts.{up_stack}", f"experts.{down_stack}"]
     _write_factors(folder, modules)
     _write_config(folder, model, sorted(target_modules), target_parameters)
 
 
-def _split_off_experts(factors: Factors) -> tuple[Factors, dict[str, Experts]]:
+def _split_off_experts(factors: Factors, family: Family) -> tuple[Factors, dict[str, Experts]]:
     """Both by the names of transformers' modules."""
     modules: Factors = {}
     expert_layers: dict[str, Experts] = defaultdict(lambda: defaultdict(dict))
     for weight_name, pair in factors.items():
         name = weight_name.removesuffix(".weight")
-        name = name.replace("backbone.", "model.")  # as transformers renames Nemotron-H's
+        for plain, loaded in family.module_names.items():
+            name = name.replace(plain, loaded)
         if expert := EXPERT_PROJECTION.fullmatch(name):
             experts = expert_layers[expert["layer"]]
-            experts[int(expert["number"])][expert["projection"]] = pair
+            experts[int(expert["number"])][f"{expert['projection']}.weight"] = pair
         else:
             modules[name] = pair
     return modules, expert_layers
 
 
-def _stacked(experts: Experts, projections: Sequence[str]) -> tuple[Tensor, Tensor]:
+def _stacks_with(expert: Factors, family: Family) -> list[str]:
+    """The names of the stacks that these weights fill. One with a gate goes before one without."""
+    left = set(expert)
+    stacks = []
+    for stack, takes in family.stacks.items():
+        if left.issuperset(takes):
+            stacks.append(stack)
+            left.difference_update(takes)
+    return stacks
+
+
+def _stacked(experts: Experts, stack: str, family: Family) -> tuple[Tensor, Tensor]:
     """A [experts × rank, inputs] and B [outputs, rank × experts], of projections that share their A.
 
     With 2 experts and rank 2, A's rows are e0r0 e0r1 e1r0 e1r1, and B's columns are e0r0 e1r0 e0r1 e1r1.
     """
+    takes = family.stacks[stack]
     a_by_expert = []
     b_by_expert = []
     for number in sorted(experts):
-        pairs = [experts[number][projection] for projection in projections]
+        pairs = [experts[number][ending] for ending in takes]
         shared_a, _ = pairs[0]
         a_by_expert.append(shared_a)
-        b_by_expert.append(torch.cat([b for _, b in pairs]))
+        # B's rows are in the order of the stack's outputs.
+        whole_b = torch.empty_like(torch.cat([b for _, b in pairs]))
+        for take, (_, b) in zip(takes.values(), pairs, strict=True):
+            take(whole_b.T if family.has_transposed_stacks else whole_b).copy_(b)
+        b_by_expert.append(whole_b)
     return torch.cat(a_by_expert), torch.stack(b_by_expert, dim=2).flatten(1)
 
 

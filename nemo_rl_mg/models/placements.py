@@ -1,8 +1,8 @@
-"""Where each of this rank's parameters lies in the tensors of a Hugging Face folder, by the bridge's own mappings."""
+"""Where each of this rank's parameters lies in the model's plain tensors, by the bridge's own mappings."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from megatron.bridge import AutoBridge
@@ -12,8 +12,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from nemo_rl_mg.compat.bridge_mappings import follows_its_mappings, without_collectives
 from nemo_rl_mg.models.addresses import Addresses, NotASlice
-from nemo_rl_mg.models.folder import is_trained
+from nemo_rl_mg.models.names import is_draft
 from nemo_rl_mg.resharding.slices import Box, TensorInfo, boxes_of_range, matrix_shape
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 VOCABULARY_WEIGHTS = ("embeddings.weight", "embed_tokens.weight", "lm_head.weight")  # the ends of their names
 
@@ -79,7 +82,7 @@ def place_parameters(bridge: AutoBridge, tasks: list[WeightConversionTask], voca
                 tensors = {
                     name: without_padding(name, tensor, vocab_size)
                     for name, tensor in exported.items()
-                    if is_trained(name, config)
+                    if is_of_policy(name, config)
                 }
                 parts = [part for name, tensor in tensors.items() for part in _parts(name, tensor, task.param_weight)]
             except NotASlice:
@@ -90,6 +93,13 @@ def place_parameters(bridge: AutoBridge, tasks: list[WeightConversionTask], voca
             for name, tensor in tensors.items():
                 placements.tensors[name] = TensorInfo(tuple(tensor.shape), tensor.dtype)
     return placements
+
+
+def is_of_policy(name: str, config: "PreTrainedConfig") -> bool:
+    """The bridge also exports copies of the embedding, for a tied head and for draft layers."""
+    if name == "lm_head.weight":
+        return not config.tie_word_embeddings
+    return not is_draft(name, config.num_hidden_layers)
 
 
 def without_padding(name: str, tensor: Tensor, vocab_size: int) -> Tensor:

@@ -32,12 +32,14 @@ def _prepare_once(device: str, layer_spec: str) -> None:
     bridge.load()
     # Only here: Megatron looks for the packages above when it is imported, and these import it.
     from nemo_rl_mg.models.context import context_indices
+    from nemo_rl_mg.models.portable.linear import DuplicatedLinear
     from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan, causal_convolution
     from nemo_rl_mg.models.portable.norms import GroupedRMSNorm
 
     megatron_adam.install(always=False)
     megatron_layers.supply_mamba(ConvolutionAndScan, GroupedRMSNorm, context_indices)
     megatron_layers.supply_gated_delta_net(causal_convolution)
+    megatron_layers.supply_latent_projections(DuplicatedLinear)
     megatron_layers.mend_latent_attention()
     if layer_spec == "transformer_engine":
         megatron_layers.allow_fused_accumulation()

@@ -15,7 +15,7 @@ from nemo_rl_mg.distributed.calls import Call, wait
 from nemo_rl_mg.distributed.object_store import ArraysLost, StoredArray, fetch
 from nemo_rl_mg.distributed.workers import Shared, WorkerGroup, share
 from nemo_rl_mg.errors import InputError, RunError
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.policy import microbatch
 from nemo_rl_mg.policy.packing import Bin
 

@@ -4,7 +4,6 @@ import math
 
 import torch
 
-from nemo_rl_mg.models.folder import trained_shapes
 from nemo_rl_mg.models.model import Model
 from nemo_rl_mg.policy.microbatch import Microbatch
 
@@ -27,7 +26,7 @@ class FlopsCounter:
     """Counts the matrix products of one forward and one backward pass. Scans and recomputation don't count."""
 
     def __init__(self, model: Model) -> None:
-        shapes = trained_shapes(model.folder, model.hf_config)
+        shapes = {name: view.shape for name, view in model.source.views.items()}
         # The share of a layer's experts that a token goes through.
         active_share = model.config.moe_router_topk / model.shape.experts if model.shape.experts else 0
         matrix_sizes: list[float] = []

@@ -20,8 +20,8 @@ from nemo_rl_mg.distributed.calls import wait
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import run_in
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
+from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.policy import launch, manifest
 from nemo_rl_mg.policy.dispatch import Dispatcher, in_batch_order
 from nemo_rl_mg.policy.messages import CriticLoss, Loss, Part, ScoringOptions
@@ -60,7 +60,7 @@ class Policy:
 
         with ExitStack() as exits:
             if cluster is None:
-                hub.fetch(recipe.model.name)
+                Source(recipe.model).check()
                 ends_ray = not ray.is_initialized()
                 cluster = exits.enter_context(Cluster(recipe))
                 if ends_ray:

@@ -59,7 +59,7 @@ def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None
             model.import_weights()
             model.set_trainable_parameters()
         model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])
-        write_folder(folder, model.held_weights(), model.folder, recipe)
+        write_folder(folder, model.held_weights(), model.source, recipe)
         if model.adapters:
             (folder / "adapter").mkdir()
             write_adapter(folder / "adapter", model.adapters.factors(), recipe.model)

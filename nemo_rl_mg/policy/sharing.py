@@ -91,6 +91,8 @@ def _expand_keys_and_values(module: nn.Module, args: Args, kwargs: Kwargs) -> tu
     key = key.index_select(0, index.expand)
     value = value.index_select(0, index.expand)
     changes = {"packed_seq_params": index.attention_pack, "attn_mask_type": _MaskType.padding_causal_bottom_right}
+    if getattr(module, "requires_dsa_inputs", False):  # sparse attention, whose indexer has keys of its own
+        changes["key_tokens"] = index.expand
     return (query, key, value, *rest), kwargs | changes
 
 

@@ -164,7 +164,7 @@ class PolicyWorker:
         self._offload.hold(parts)
 
     def export(self, folder: Path) -> None:
-        write_folder(folder, self.held_weights(), self.model.folder, self.recipe)
+        write_folder(folder, self.held_weights(), self.model.source, self.recipe)
 
     def export_adapter(self, folder: Path) -> None:
         assert self.model.adapters

@@ -4,8 +4,9 @@ import logging
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.families import family_of, shape_of, tested_families
+from nemo_rl_mg.models.configs import config_of, shape_of
+from nemo_rl_mg.models.families import tested_families
+from nemo_rl_mg.models.features import windows_of
 from nemo_rl_mg.models.fp8 import check_fp8
 
 log = logging.getLogger(__name__)
@@ -25,15 +26,16 @@ def can_share_prompts(recipe: ResolvedRecipe) -> bool:
 
 
 def _check_family(recipe: ResolvedRecipe) -> None:
-    config = hub.read_config(recipe.model.name)
-    if family_of(config).is_tested:
+    config = config_of(recipe.model)
+    if config.family.is_tested:
         return
+    model_type = config.whole.get("model_type")
     if not recipe.model.uses_transformer_engine:
         raise InputError(
-            f"model.name: {config.get('model_type')} models need a GPU and Transformer Engine. "
+            f"model.name: {model_type} models need a GPU and Transformer Engine. "
             f"These run anywhere: {', '.join(tested_families())}."
         )
-    log.warning("%s models are untested here. Watch train/token_mult_prob_error.", config.get("model_type"))
+    log.warning("%s models are untested here. Watch train/token_mult_prob_error.", model_type)
 
 
 def _check_lora(recipe: ResolvedRecipe) -> None:
@@ -47,12 +49,11 @@ def _check_lora(recipe: ResolvedRecipe) -> None:
     if "experts" not in lora.targets:
         return
 
-    # Megatron's hybrid layer spec has grouped products, whatever the options say.
-    is_hybrid_moe = hub.read_config(recipe.model.name).get("model_type") == "nemotron_h" and shape_of(recipe).experts
+    is_always_grouped = config_of(recipe.model).family.has_grouped_experts_only and shape_of(recipe).experts
     obstacles = {
         "parallel.expert_tensor": recipe.parallel.expert_tensor > 1,
         "model.megatron.moe_grouped_gemm": recipe.model.megatron.get("moe_grouped_gemm"),
-        "Transformer Engine's layers for this family": recipe.model.uses_transformer_engine and is_hybrid_moe,
+        "Transformer Engine's layers for this family": recipe.model.uses_transformer_engine and is_always_grouped,
     }
     for obstacle, holds in obstacles.items():
         if holds:
@@ -65,6 +66,18 @@ def _check_generation(recipe: ResolvedRecipe) -> None:
     if needs_vllm and generation.backend != "vllm":
         raise InputError(
             "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
+        )
+    config = config_of(recipe.model)
+    has_mixed_windows = len(set(windows_of(config))) > 1
+    if (
+        recipe.generates
+        and generation.backend == "vllm"
+        and has_mixed_windows
+        and not config.family.vllm_has_windows_by_layer
+    ):
+        raise InputError(
+            "model.name has a sliding window in only some layers, which vLLM's model of this family ignores. "
+            "Set generation.backend=transformers, or give every layer the same window in model.config_overrides."
         )
     has_routes = recipe.generates and generation.backend == "vllm" and shape_of(recipe).experts > 0
     if generation.replay_routes and not has_routes:

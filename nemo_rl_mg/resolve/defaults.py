@@ -7,8 +7,7 @@ from nemo_rl_mg.compat.gpu_packages import is_installed
 from nemo_rl_mg.config import Recipe, ResolvedRecipe
 from nemo_rl_mg.config.resolved import Device, LayerSpec
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.families import family_of, shape_of
+from nemo_rl_mg.models.configs import config_of, shape_of
 
 TOKENS_PER_MICROBATCH = {"cuda": 8192, "cpu": 1024}  # on each context-parallel rank
 LARGEST_REPLAYED_TOP_K = 256
@@ -17,7 +16,7 @@ MOST_REWARD_WORKERS = 16
 
 def fill_in(recipe: Recipe, here: bool) -> ResolvedRecipe:
     """Unless it is to run `here`, a recipe's device is taken on trust, and `auto` means GPUs."""
-    is_tested = family_of(hub.read_config(recipe.model.name)).is_tested
+    is_tested = config_of(recipe.model).family.is_tested
     device = _device(recipe) if here else _or(recipe.cluster.device, "cuda")
     on_gpu = device == "cuda"
     values = recipe.model_dump()
@@ -77,6 +76,8 @@ def _layer_spec(recipe: Recipe, device: Device, dtype: str, here: bool) -> Layer
         return "portable"
     if device != "cuda":
         obstacle = "needs cluster.device=cuda"
+    elif not config_of(recipe.model).family.runs_on_transformer_engine:
+        obstacle = "has no layers for this family"
     elif here and not is_installed("transformer_engine"):
         obstacle = "is not installed. `nemo-rl-mg setup --gpu` builds it"
     elif dtype == "float32" and recipe.parallel.context > 1:

@@ -5,7 +5,8 @@ import logging
 from nemo_rl_mg.config import Recipe, ResolvedRecipe, Role
 from nemo_rl_mg.config.roles import error_context, recipe_of
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import config_of, shape_of
+from nemo_rl_mg.models.features import check_features
 from nemo_rl_mg.models.generator_layout import check_generator_layout, check_generator_stages
 from nemo_rl_mg.models.layout import check_layout
 from nemo_rl_mg.resolve.checks import can_share_prompts, check_settings
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 def resolve(recipe: Recipe, here: bool = True) -> ResolvedRecipe:
     """Unless it is to run `here`, a recipe's device is taken on trust, and `auto` means GPUs."""
+    check_features(config_of(recipe.model))
     shape = shape_of(recipe)
     check_layout(recipe, shape)
     check_generator_layout(recipe, shape)

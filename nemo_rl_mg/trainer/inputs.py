@@ -17,6 +17,7 @@ from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
 from nemo_rl_mg.rollout.environment import load_environment
 from nemo_rl_mg.tracking.trackers import check_trackers
@@ -117,6 +118,7 @@ def _identity(roles: dict[Role, ResolvedRecipe], train_rows: Dataset) -> dict[st
         if model.lora:
             adapters = f"rank {model.lora.rank}, scale {model.lora.scale:g}, on {', '.join(sorted(model.lora.targets))}"
         with error_context(role):
+            Source(model).check()
             identity[f"{section}.name"] = hub.identity(model.name)
         identity[f"{section}.freeze_router"] = model.freeze_router
         identity[f"{section}.lora"] = adapters

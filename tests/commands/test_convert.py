@@ -11,7 +11,7 @@ from nemo_rl_mg.commands.convert.tables import load_table
 from nemo_rl_mg.commands.convert.values import flatten, nest
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.models.generator_layout import check_generator_layout
 from nemo_rl_mg.models.layout import check_layout
 

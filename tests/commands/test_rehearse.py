@@ -7,6 +7,7 @@ from nemo_rl_mg.commands.rehearse.machine import Machine
 from nemo_rl_mg.commands.rehearse.shrinking import small_config, small_recipe
 from nemo_rl_mg.config import bundled_recipes, load_recipe
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.configs import config_of
 from nemo_rl_mg.models.layout import SIZES
 from nemo_rl_mg.resolve.recipe import resolve
 from tests.support import runs
@@ -52,7 +53,7 @@ def test_a_shrunken_recipe_keeps_each_kind_of_parallelism(tmp_path, name):
     model = write_shape(tmp_path / "model", load_recipe(name).model.name)
     recipe = load_recipe(name, [f"model.name={model}"])
     (tmp_path / "policy").mkdir()
-    (tmp_path / "policy/config.json").write_text(json.dumps(small_config(hub.read_config(str(model)))))
+    (tmp_path / "policy/config.json").write_text(json.dumps(small_config(config_of(recipe.model).text)))
     small = resolve(small_recipe(recipe, tmp_path)[0])
     kinds = [[one.data_parallel > 1, *(getattr(one.parallel, size) > 1 for size in SIZES)] for one in (recipe, small)]
     assert kinds[0] == kinds[1] and small.devices <= 8
@@ -64,7 +65,7 @@ def test_a_shrunken_model_of_each_family_runs(small_model, tmp_path, family):
     from tests.support import oracle
     from tests.support.workers import on_ranks, recipe_for
 
-    write_random_model(tmp_path, small_config(hub.read_config(str(small_model(family)))), [])
+    write_random_model(tmp_path, small_config(config_of(recipe_for(small_model(family)).model).text), [])
     batch = oracle.random_batch()
     found = on_ranks(recipe_for(tmp_path, "tensor=2"), lambda rank: rank.logprobs(batch))
     assert found == pytest.approx(oracle.scores(oracle.load(tmp_path), batch).logprobs.detach(), abs=1e-4)
@@ -79,7 +80,7 @@ def test_a_rehearsal_on_real_gpus_takes_no_more_than_there_are(tmp_path, monkeyp
     changes = [f"cluster.nodes={2 * nodes.cluster.nodes}", f"generation.dedicated_devices={nodes.devices}"]
     recipe = load_recipe(name, [f"model.name={model}", *(changes if dedicated else [])])
     (tmp_path / "policy").mkdir()
-    config = small_config(hub.read_config(str(model)), Machine("cuda"))
+    config = small_config(config_of(recipe.model).text, Machine("cuda"))
     (tmp_path / "policy/config.json").write_text(json.dumps(config))
     small, unchecked = small_recipe(recipe, tmp_path, Machine("cuda"))
     assert resolve(small, here=False).generation.backend == "vllm" and small.devices <= gpus

@@ -124,10 +124,12 @@ def test_a_rank_that_cannot_write_leaves_none_waiting(small_model, tmp_path):
     assert second.startswith(f"Writing {tmp_path / 'absent'} failed")
 
 
-def test_an_adapters_config_lists_its_modules_in_a_fixed_order(tmp_path):
+def test_an_adapters_config_lists_its_modules_in_a_fixed_order(small_model, tmp_path):
     modules = [f"mlp.{name}_proj" for name in ("down", "gate", "up")] + [f"self_attn.{name}_proj" for name in "koqv"]
     factors = {f"model.layers.0.{name}.weight": (torch.ones(2, 4), torch.ones(4, 2)) for name in reversed(modules)}
-    write_adapter(tmp_path, factors, load_recipe({"model": {"name": "a/b", "lora": {"rank": 2}}}).model)
+    write_adapter(
+        tmp_path, factors, load_recipe({"model": {"name": str(small_model("llama")), "lora": {"rank": 2}}}).model
+    )
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert config["target_modules"] == modules
     assert (config["peft_type"], config["r"], config["lora_alpha"]) == ("LORA", 2, 2)

@@ -65,7 +65,7 @@ def judge(recipe, measured):
     wanted_logprobs, wanted_gradients = expected(folder)
     wanted_norm = torch.cat([one.flatten() for one in wanted_gradients.values()]).norm().item()
     is_float32 = recipe.model.dtype == "float32"
-    torch.testing.assert_close(weights, oracle.read_weights(folder), rtol=0, atol=0, check_dtype=is_float32)
+    torch.testing.assert_close(weights, oracle.plain_weights(folder), rtol=0, atol=0, check_dtype=is_float32)
     if is_float32:
         torch.testing.assert_close(logprobs, wanted_logprobs, rtol=1e-4, atol=0)
     else:

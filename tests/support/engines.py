@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 from contextlib import contextmanager
-from pathlib import Path
 from unittest.mock import patch
 
 import cloudpickle
@@ -41,7 +40,7 @@ def _worker(recipe):
 
 
 def new_worker(recipe, stop_ids):
-    worker = EngineWorker(engine_class(recipe)(recipe, Path(recipe.model.name), stop_ids, False))
+    worker = EngineWorker(engine_class(recipe)(recipe, stop_ids, False))
     worker.recipe = recipe
     return worker
 
@@ -49,7 +48,7 @@ def new_worker(recipe, stop_ids):
 def worker_for(recipe):
     """With the weights of the recipe's model, as version 0."""
     worker = _worker(recipe.model_dump_json())
-    sync(worker, oracle.read_weights(recipe.model.name))
+    sync(worker, oracle.plain_weights(recipe.model.name))
     return worker
 
 
@@ -172,8 +171,10 @@ def left_unloaded(recipe, weights):
 
     from nemo_rl_mg.inference.vllm_engine import engine_arguments
     from nemo_rl_mg.inference.vllm_weights import VllmWeights
+    from nemo_rl_mg.models.source import Source
 
-    config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
+    source = Source(recipe.model)
+    config = EngineArgs(**engine_arguments(recipe, source.text_folder())).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
     with set_current_vllm_config(config), patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel):
         init_distributed_environment(1, 0, local_rank=0, backend="gloo")
@@ -183,7 +184,8 @@ def left_unloaded(recipe, weights):
             model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.fill_(torch.nan)
-        schedule, arrivals = buckets_for(VllmWeights(model, config), recipe, weights)
+        loader = VllmWeights(model, config, source.family)
+        schedule, arrivals = buckets_for(loader, recipe, weights)
         for index, data in arrivals:  # with no reload, which would pack the experts for a kernel
-            model.load_weights((one.name, as_tensor(one)) for one in unpack(schedule.buckets[index], data))
+            loader._load_plain((one.name, as_tensor(one)) for one in unpack(schedule.buckets[index], data))
     return [name for name, parameter in model.named_parameters() if parameter.isnan().any()]

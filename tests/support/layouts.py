@@ -26,10 +26,13 @@ LAYOUTS = {
     "TP2 CP2 EP2 ETP2, fully sharded": "tensor=2 context=2 expert=2 expert_tensor=2 fully_sharded=true",
     "TP2 CP2 PP2 EP2": "tensor=2 context=2 pipeline=2 expert=2",
 }
-MOE = ("qwen3_moe", "nemotron_h_moe", "deepseek_v3", "qwen3_next")
-RECURRENT = ("nemotron_h", "nemotron_h_moe", "qwen3_next")
+MOE = [family for family, (_, options) in MODELS.items() if "num_experts_per_tok" in options]
+RECURRENT = ("nemotron_h", "nemotron_h_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_3")
 TABLE = [
-    (family, layout) for family in MODELS for layout in LAYOUTS if family in MOE or "expert" not in LAYOUTS[layout]
+    (family, layout)
+    for family in MODELS
+    for layout, sizes in LAYOUTS.items()
+    if (family in MOE or "expert" not in sizes) and (family != "gpt_oss" or "expert_tensor" not in sizes)
 ]
 
 # Every family and every layout at least once, and each kind of layer under TP, CP and PP.

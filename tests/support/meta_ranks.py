@@ -4,7 +4,6 @@ import gc
 import multiprocessing
 import os
 import time
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -13,8 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from nemo_rl_mg.inference.launch import engine_class
 from nemo_rl_mg.models import runtime
-from nemo_rl_mg.models.families import family_of
-from nemo_rl_mg.models.hub import read_config
+from nemo_rl_mg.models.configs import config_of
 
 _function = None  # which forks inherit
 
@@ -56,28 +54,19 @@ def _on_the_cpu(function):
 def holdings(recipe, rank):
     """What the rank holds, and the CPU seconds that it took to find out."""
     runtime.prepare("cpu")
-    from megatron.bridge import AutoBridge
-    from transformers import AutoConfig
-
+    from nemo_rl_mg.models.bridging import conversion_tasks, open_bridge
     from nemo_rl_mg.models.building import build_chunks
     from nemo_rl_mg.models.held_weights import HeldWeights
     from nemo_rl_mg.models.placements import place_parameters, whole_shard
 
     _join_absent_world(rank, recipe.trainer_ranks)
-    config = AutoConfig.from_pretrained(recipe.model.name)
-    bridge = AutoBridge.from_hf_config(config)
-    config.config = config  # a bridge that has weights keeps its config there
+    config = config_of(recipe.model)
+    bridge = open_bridge(config)
     with runtime.parallel_state(recipe.parallel):
         with torch.device("meta"):
-            chunks = build_chunks(bridge, recipe, family_of(read_config(recipe.model.name)))
-        del config.config
+            chunks = build_chunks(bridge, recipe, config)
         start = time.process_time()
-        family_bridge = bridge._model_bridge
-        tasks = family_bridge.build_conversion_tasks(config, chunks)
-        without_files = SimpleNamespace(
-            _model_bridge=family_bridge, hf_pretrained=SimpleNamespace(config=config, state={})
-        )
-        placements = place_parameters(without_files, tasks, config.vocab_size)
+        placements = place_parameters(bridge, conversion_tasks(bridge, chunks, config.family), config.shape.vocab_size)
         assert not placements.gathered
         return HeldWeights(placements, whole_shard, {}, {}).holdings(), time.process_time() - start
 
@@ -118,4 +107,4 @@ def needs(recipe, tensors, rank):
         with torch.device("meta"), set_default_torch_dtype(config.model_config.dtype):
             model = initialize_model(config)
         start = time.process_time()
-        return VllmWeights(model, config).needs(tensors), time.process_time() - start
+        return VllmWeights(model, config, config_of(recipe.model).family).needs(tensors), time.process_time() - start

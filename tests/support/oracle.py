@@ -1,5 +1,6 @@
 """Plain `transformers` in float32, in one process, one sequence at a time: what every layout must agree with."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -11,14 +12,13 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_gpu_kernels
 from nemo_rl_mg.kernels import Scores
 from nemo_rl_mg.models import hub
-from tests.support.models import VOCAB
+from tests.support.models import VOCAB, model_class
 
 
 def load(folder):
     with without_gpu_kernels():
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, experts_implementation="eager"
-        )
+        loader = model_class(transformers.AutoConfig.from_pretrained(folder))
+        model = loader.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     model.get_input_embeddings().padding_idx = None  # Megatron trains that row
     lift_time_step_clamp(model)
     return model
@@ -40,14 +40,38 @@ def read_weights(folder):
     return {name: tensor for file in hub.weight_files(Path(folder)) for name, tensor in load_file(file).items()}
 
 
+def plain_weights(folder):
+    """The text model's, by the names that the trainer and the engines have for them."""
+    return _plain(read_weights(folder))
+
+
+def _plain(tensors):
+    plain = {}
+    for name, tensor in tensors.items():
+        name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
+        name = name.replace("model.blocks.", "model.layers.")
+        if re.search(r"visual\.|vision_tower\.|mm_projector\.", name):
+            continue
+        if stack := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?", name):  # gpt-oss's
+            kind = "bias" if stack[3] else "weight"
+            for number, expert in enumerate(tensor):
+                parts = {"down": expert} if stack[2] == "down" else {"gate": expert[..., ::2], "up": expert[..., 1::2]}
+                plain |= {
+                    f"{stack[1]}.{number}.{key}_proj.{kind}": part.t().contiguous() for key, part in parts.items()
+                }
+        else:
+            plain[name] = tensor
+    return plain
+
+
 def gradients(model, loss):
-    """By their names in a checkpoint. This spends the model."""
+    """By their plain names. This spends the model."""
     loss.backward()
     for buffer in model.state_dict(keep_vars=True).values():
         buffer.data = torch.zeros_like(buffer) if buffer.grad is None else buffer.grad
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return {name: tensor.clone() for name, tensor in read_weights(folder).items()}
+        return {name: tensor.clone() for name, tensor in plain_weights(folder).items()}
 
 
 def random_batch(lengths=((5, 7), (5, 1), (5, 12), (1, 2), (9, 60), (9, 3), (3, 20), (14, 9)), seed=0):

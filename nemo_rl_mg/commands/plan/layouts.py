@@ -11,7 +11,7 @@ from nemo_rl_mg.commands.plan.rules import engine_objections, trainer_objections
 from nemo_rl_mg.config import Recipe, ResolvedRecipe
 from nemo_rl_mg.config.schema import Generation, Parallel
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.models.layout import valid_layouts
 from nemo_rl_mg.resolve.defaults import TOKENS_PER_MICROBATCH, fill_in
 from nemo_rl_mg.resolve.memory.engine import EngineMemory

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.resolve.memory.architecture import architecture_of
 from nemo_rl_mg.resolve.memory.engine import EngineMemory
 from nemo_rl_mg.resolve.memory.model import layers_on_pipeline_ranks

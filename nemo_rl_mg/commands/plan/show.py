@@ -6,8 +6,6 @@ from typing import Any
 from nemo_rl_mg.commands.plan.layouts import Overrides, layouts_that_fit
 from nemo_rl_mg.commands.plan.rules import engine_objections, trainer_objections
 from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.config.roles import recipe_of
-from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.resolve.memory.phases import Phases
 from nemo_rl_mg.resolve.memory.plan import Plan, make_plan
@@ -80,9 +78,6 @@ def _warnings(plan: Plan) -> list[str]:
     warnings = list(trainer_objections(recipe))
     if plan.sequences:  # or the verdict says it
         warnings += engine_objections(recipe)
-    for name in dict.fromkeys(recipe_of(role, recipe).model.name for role in recipe.roles):
-        if notice := hub.quantisation_notice(name):
-            warnings.append(notice)
     return warnings
 
 

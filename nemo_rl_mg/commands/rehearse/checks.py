@@ -15,7 +15,8 @@ from nemo_rl_mg.config.roles import recipe_of
 from nemo_rl_mg.config.schema import Cluster
 from nemo_rl_mg.errors import InputError, RunError, printable
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.families import family_of, tested_families
+from nemo_rl_mg.models.configs import config_of
+from nemo_rl_mg.models.families import tested_families
 from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.models.random_weights import write_random_model
 from nemo_rl_mg.resolve.memory.plan import make_plan
@@ -85,12 +86,13 @@ class Rehearsal:
 
     def _data(self) -> str:
         for seed, role in enumerate(self._recipe.roles):
-            name = recipe_of(role, self._recipe).model.name
-            config = hub.read_config(name)
-            if not family_of(config).is_tested:
+            model = recipe_of(role, self._recipe).model
+            config = config_of(model)
+            if not config.family.is_tested:
                 only = "A rehearsal shrinks only" if self._machine.has_gpus else "A CPU runs only"
-                raise InputError(f"{name} can't be rehearsed. {only} {', '.join(tested_families())}.")
-            write_random_model(self._folder / role, small_config(config, self._machine), hub.side_files(name), seed)
+                raise InputError(f"{model.name} can't be rehearsed. {only} {', '.join(tested_families())}.")
+            small = small_config(config.text, self._machine)
+            write_random_model(self._folder / role, small, hub.side_files(model.name), seed)
         self._small, unchecked = small_recipe(self._recipe, self._folder, self._machine)
         inputs = read_inputs(resolve(self._small))
         self._prompt = prompt = inputs.train.draw(0)
@@ -98,9 +100,6 @@ class Rehearsal:
         shown = map(printable, text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
         self._notes += [f"Not checked: {what}." for what in unchecked]
-        for role in self._recipe.roles:
-            if notice := hub.quantisation_notice(recipe_of(role, self._recipe).model.name):
-                self._notes.append(notice)
         answer = inputs.chat.decode(prompt.turns[0]) if prompt.turns else prompt.example.answer
         return f"{len(inputs.train.dataset):,} rows. The first answer is {answer!r:.40}."
 

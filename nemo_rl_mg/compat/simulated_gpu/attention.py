@@ -15,6 +15,7 @@ class Sequences:
     keys: list[slice]
     scale: float
     diagonal: str | None  # of a causal mask: "top_left" or "bottom_right"
+    window: int | None = None  # how many keys before the diagonal are seen
 
     def scores(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """[heads, queries, keys] of each."""
@@ -22,9 +23,11 @@ class Sequences:
             scores = torch.einsum("qhd,khd->hqk", query[rows], key[columns]) * self.scale
             if self.diagonal:
                 asking, seen = scores.shape[1:]
-                is_hidden = torch.ones_like(scores[0], dtype=torch.bool)
-                is_hidden = is_hidden.triu(1 + (seen - asking if self.diagonal == "bottom_right" else 0))
-                scores = scores.masked_fill(is_hidden, -torch.inf)
+                diagonal = seen - asking if self.diagonal == "bottom_right" else 0
+                is_seen = torch.ones_like(scores[0], dtype=torch.bool).tril(diagonal)
+                if self.window is not None:
+                    is_seen = is_seen.triu(diagonal - self.window)
+                scores = scores.masked_fill(~is_seen, -torch.inf)
             yield rows, columns, scores
 
 

@@ -12,9 +12,16 @@ from nemo_rl_mg.compat.simulated_gpu import attention
 HALF = (torch.bfloat16, torch.float16)
 
 
-def _sequences(query_bounds: Tensor, key_bounds: Tensor, is_causal: bool, scale: float) -> attention.Sequences:
-    diagonal = "bottom_right" if is_causal else None
-    return attention.Sequences(attention.slices(query_bounds), attention.slices(key_bounds), scale, diagonal)
+def _sequences(
+    query_bounds: Tensor, key_bounds: Tensor, is_causal: bool, scale: float, window: list[int] | None
+) -> attention.Sequences:
+    """`window` is the tokens before a query and after it. -1 is all."""
+    before, after = window or (-1, -1)
+    if after > 0 or (after < 0 <= before):
+        raise NotImplementedError("Only a causal window is simulated.")
+    diagonal = "bottom_right" if is_causal or after == 0 else None
+    bounds = attention.slices(query_bounds), attention.slices(key_bounds)
+    return attention.Sequences(*bounds, scale, diagonal, None if before < 0 else before)
 
 
 def _flash_forward(
@@ -27,6 +34,7 @@ def _flash_forward(
     most_keys: int,
     is_causal: bool = False,
     scale: float | None = None,
+    window: list[int] | None = None,
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     size = query.shape[2]
@@ -40,7 +48,7 @@ def _flash_forward(
     for need, is_met in needs.items():
         if not is_met:
             raise RuntimeError(f"Flash attention needs {need}.")
-    sequences = _sequences(query_bounds, key_bounds, is_causal, scale or size**-0.5)
+    sequences = _sequences(query_bounds, key_bounds, is_causal, scale or size**-0.5, window)
     output, log_sums = attention.forward(query, key, value, sequences)
     return output, log_sums.T.contiguous(), torch.zeros(2, dtype=torch.uint64)
 
@@ -59,9 +67,10 @@ def _flash_backward(
     is_causal: bool,
     random_state: Tensor,
     scale: float | None = None,
+    window: list[int] | None = None,
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sequences = _sequences(query_bounds, key_bounds, is_causal, scale or query.shape[2] ** -0.5)
+    sequences = _sequences(query_bounds, key_bounds, is_causal, scale or query.shape[2] ** -0.5, window)
     return attention.backward(gradient, query, key, value, output, log_sums.T, sequences)
 
 

@@ -1,71 +1,107 @@
-"""What each tested architecture needs. The module named after a `model_type` holds its `FAMILY`."""
+"""All that is known of each tested architecture. Each module here holds one `FAMILY`.
+
+A module imports Megatron and the bridge only inside its functions, since the driver and the engines read it too.
+"""
 
 import importlib
-import json
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models import hub
+from torch import Tensor
+
 from nemo_rl_mg.models.shape import Shape, transformer_shape
+from nemo_rl_mg.models.stacks import STACKS, Stacks
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Values of config.json that Megatron's model would otherwise ignore, in any family.
-COMMON: dict[str, tuple[Any, ...]] = {
-    "final_logit_softcapping": (),
-    "logit_scale": (1,),
-    "logits_scaling": (1,),
-    "lm_head_multiplier": (1,),
-}
+Config = dict[str, Any]  # a config.json, or its text model's part
+Weights = Iterator[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Small:
+    """The most that keys of config.json may be in a rehearsal. All allow two ranks of every kind."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    widths: dict[str, int] = field(default_factory=dict)  # of MLPs
+    head_sizes: dict[str, int] = field(default_factory=dict)  # which stay as they are on a real GPU
+    derived: tuple[str, ...] = ()  # keys that are left out, for `transformers` to work out again
+
+    def __or__(self, other: "Small") -> "Small":
+        return Small(
+            self.counts | other.counts,
+            self.widths | other.widths,
+            self.head_sizes | other.head_sizes,
+            self.derived + other.derived,
+        )
 
 
 @dataclass(frozen=True)
 class Family:
-    shape: Callable[[dict[str, Any]], Shape] = transformer_shape
+    model_types: dict[str, str]
+    """Each `model_type` that it is published with, and that of its text model in `transformers`."""
+    shape: Callable[[Config], Shape] = transformer_shape
     allows: dict[str, tuple[Any, ...]] = field(default_factory=dict)
-    """The values that keys of config.json may have, besides null. The keys of its RoPE block count as its own."""
+    """The values that keys of config.json may have, besides null."""
+    has_windows: bool = False
+    """`transformers` heeds its `sliding_window`."""
+    small: Small = field(default_factory=Small)
+    is_tested: bool = True
+
+    # Its tensors. Their plain names are those of the published text model, with a tensor for each expert.
+    renames: dict[str, str] = field(default_factory=dict)
+    """From a stored name to the plain one: regular expressions and their replacements, in this order."""
+    stacks: Stacks = field(default_factory=lambda: STACKS)
+    """The tensors that hold all the experts of a layer, by the last part of their names."""
+    has_transposed_stacks: bool = False
+    """An expert in them is [inputs, outputs]."""
+    towers: tuple[str, ...] = ()
+    """How the stored names start of the tensors that are no part of the text model. They are exported as they came."""
+    module_names: dict[str, str] = field(default_factory=dict)
+    """Parts of plain names, and what `transformers` calls them once it has loaded the model. PEFT needs those."""
+
+    # The trainer.
+    for_bridge: Config = field(default_factory=dict)
+    """What the bridge's copy of the config gets. With `architectures`, it takes the family for another."""
+    mappings: Callable[[], list[Any]] = list
+    """From Megatron's parameters to plain names, where the bridge's mappings lack one or have it otherwise."""
     megatron: Callable[["PreTrainedConfig"], dict[str, Any]] = lambda config: {}
-    """Megatron options that the bridge leaves out, given the `transformers` config."""
+    """Megatron options that the bridge leaves out."""
+    attention_parts: Callable[["PreTrainedConfig"], dict[str, Any]] = lambda config: {}
+    """Modules in the place of Megatron's, by their field in the spec of an attention layer."""
+    runs_on_transformer_engine: bool = True
+    has_grouped_experts_only: bool = False
+    """With Transformer Engine's layers, whatever the options say. Those can't take adapters."""
+
+    # The engines.
+    has_plain_attention: bool = True
+    """Causal, and nothing more. The `transformers` engine can then hold a prompt's keys once for all its samples."""
     has_embeddings_on_every_engine_stage: bool = False
     """vLLM's model builds the embedding and the output layer on every pipeline stage, though it uses each on one."""
-    is_tested: bool = True
+    vllm_has_windows_by_layer: bool = False
+    load_into_vllm: Callable[[Any, Weights], Weights] = lambda model, weights: weights
+    """Loads the plain tensors that vLLM's model does not know, and passes on the others."""
+
+
+UNTESTED = Family({}, stacks={}, is_tested=False)
+
+
+def family_of(config: Config) -> Family:
+    return _by_model_type().get(str(config.get("model_type")), UNTESTED)
 
 
 def tested_families() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(__path__))
+    """Their values of `model_type`."""
+    return sorted(_by_model_type())
 
 
-def family_of(config: dict[str, Any]) -> Family:
-    """Refuses a config that asks for something which the family's Megatron model lacks."""
-    name = config.get("model_type")
-    is_tested = name in tested_families()
-    family = importlib.import_module(f"{__name__}.{name}").FAMILY if is_tested else Family(is_tested=False)
-    values = _flattened(config)
-    for key, allowed in (COMMON | family.allows).items():
-        value = values.get(key)
-        if value is not None and value not in allowed:
-            choices = " or ".join(map(json.dumps, allowed)) if allowed else "null"
-            raise InputError(
-                f"model.name: its config.json has {key} {json.dumps(value)}. Only {choices} can be trained."
-            )
-    return family
-
-
-def shape_of(recipe: Recipe) -> Shape:
-    config = hub.read_config(recipe.model.name)
-    try:
-        return family_of(config).shape(config)
-    except KeyError as error:
-        raise InputError(f"model.name: its config.json has no {error.args[0]}.") from error
-
-
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """With the keys of its text config and of its RoPE block at the top."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    older_rope_type = {"rope_type": rope.get("type")}  # older configs call it "type"
-    return config | config.get("text_config", {}) | older_rope_type | rope
+@cache
+def _by_model_type() -> dict[str, Family]:
+    families = [
+        importlib.import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)
+    ]
+    return {model_type: family for family in families for model_type in family.model_types}

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.families import Family, Small
 from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 
@@ -12,12 +12,18 @@ def shape(config: dict[str, Any]) -> Shape:
 
 
 FAMILY = Family(
+    {"deepseek_v3": "deepseek_v3"},
     shape,
     megatron=lambda config: {"apply_rope_fusion": False},  # the fused kernel can't be given positions
-    allows={
-        "rope_type": ("default", "yarn"),
-        "rope_interleave": (True,),
-        "norm_topk_prob": (True,),
-        "moe_layer_freq": (1,),
-    },
+    allows={"rope_interleave": (True,), "moe_layer_freq": (1,), "scoring_func": ("sigmoid",)},
+    small=Small(
+        head_sizes={
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+            "qk_rope_head_dim": 16,
+            "qk_nope_head_dim": 16,
+            "v_head_dim": 16,
+        },
+        derived=("head_dim", "qk_head_dim", "mlp_layer_types"),
+    ),
 )

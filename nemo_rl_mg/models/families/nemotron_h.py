@@ -1,12 +1,12 @@
 from typing import Any
 
-from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.families import Family, Small
 from nemo_rl_mg.models.shape import Shape, sizes
 
 
 def shape(config: dict[str, Any]) -> Shape:
-    layers = config.get("layers_block_type") or config["hybrid_override_pattern"]
-    has_experts = "moe" in layers or "E" in layers
+    layers = config["layers_block_type"]
+    has_experts = "moe" in layers
     shared = ["moe_shared_expert_intermediate_size"] if has_experts else []
     return Shape(
         layers=len(layers),
@@ -23,6 +23,7 @@ def shape(config: dict[str, Any]) -> Shape:
 
 
 FAMILY = Family(
+    {"nemotron_h": "nemotron_h"},
     shape,
     # Megatron's mixer has these values built in.
     allows={
@@ -30,8 +31,14 @@ FAMILY = Family(
         "conv_kernel": (4,),
         "mamba_hidden_act": ("silu",),
         "mlp_hidden_act": ("relu2",),
-        "norm_topk_prob": (True,),
-        "sliding_window": (),
     },
+    small=Small(
+        counts={"mamba_num_heads": 8, "n_groups": 2},
+        widths={"moe_shared_expert_intermediate_size": 32, "moe_latent_size": 32},
+        head_sizes={"mamba_head_dim": 16, "ssm_state_size": 16},
+    ),
+    renames={r"^model\.": "backbone.", r"^backbone\.embedding\.": "backbone.embeddings."},
+    module_names={"backbone.": "model."},
+    has_grouped_experts_only=True,
     has_embeddings_on_every_engine_stage=True,
 )

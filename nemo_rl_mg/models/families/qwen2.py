@@ -1,3 +1,3 @@
 from nemo_rl_mg.models.families import Family
 
-FAMILY = Family(allows={"rope_type": ("default",), "use_sliding_window": (False,)})
+FAMILY = Family({"qwen2": "qwen2"}, has_windows=True)

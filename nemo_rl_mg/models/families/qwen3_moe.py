@@ -1,11 +1,8 @@
 from nemo_rl_mg.models.families import Family
 
 FAMILY = Family(
-    allows={
-        "rope_type": ("default",),
-        "use_sliding_window": (False,),
-        "decoder_sparse_step": (1,),
-        "mlp_only_layers": ([],),
-    },
+    {"qwen3_moe": "qwen3_moe"},
+    allows={"decoder_sparse_step": (1,), "mlp_only_layers": ([],), "norm_topk_prob": (True, False)},
+    has_windows=True,
     has_embeddings_on_every_engine_stage=True,
 )

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.families import Family, Small
 from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 if TYPE_CHECKING:
@@ -24,13 +24,14 @@ def megatron_options(config: "PreTrainedConfig") -> dict[str, Any]:
 
 
 FAMILY = Family(
+    {"qwen3_next": "qwen3_next"},
     shape,
-    allows={
-        "rope_type": ("default",),
-        "decoder_sparse_step": (1,),
-        "mlp_only_layers": ([],),
-        "norm_topk_prob": (True,),
-    },
+    allows={"decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    small=Small(
+        counts={"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+        widths={"shared_expert_intermediate_size": 32},
+        head_sizes={"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    ),
     megatron=megatron_options,
     has_embeddings_on_every_engine_stage=True,
 )

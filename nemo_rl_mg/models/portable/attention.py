@@ -1,4 +1,4 @@
-"""Causal attention. Megatron's own refuses packed sequences and context parallelism.
+"""Causal attention, with any window and sinks. Megatron's own refuses packed sequences and context parallelism.
 
 In bfloat16 on a GPU, one call of torch's flash attention takes all the sequences, in memory linear in their length.
 """
@@ -6,22 +6,26 @@ In bfloat16 on a GPU, one call of torch's flash attention takes all the sequence
 import itertools
 import math
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention.varlen import varlen_attn
 
 from nemo_rl_mg.models.context import context_indices
+from nemo_rl_mg.models.portable.sinks import FlashWithSinks
 
 FLASH_HEAD_MULTIPLE = 8
 FLASH_LARGEST_HEAD = 256
-CAUSAL_WINDOW = (-1, 0)
+NO_WINDOW = -1  # to the kernel
+QUERIES_IN_A_BLOCK = 512  # without the kernel, where there is a window
 
 Lengths = tuple[int, ...]
 
@@ -37,42 +41,92 @@ class Spans:
     key_index: Tensor | None  # under context parallelism: the spans' keys, among those gathered from all ranks
 
 
+class Softmax(NamedTuple):
+    scale: float
+    window: int | None  # how many tokens before its own a query sees
+    sinks: Tensor | None  # [heads]
+
+
 class Attention(nn.Module):
     def __init__(
-        self, config: TransformerConfig, pg_collection: ProcessGroupCollection, softmax_scale: float | None, **_: object
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        softmax_scale: float | None,
+        layer_number: int,
+        **_: object,
     ) -> None:
         super().__init__()
         self.cp_group = pg_collection.cp
+        self.tp_group = pg_collection.tp
         self.softmax_scale = softmax_scale
+        # How many tokens before its own a query sees, if not all.
+        has_window = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
+        self.window: int | None = config.window_size[0] if has_window else None
+        # The sinks, by Transformer Engine's name for them.
+        self.softmax_offset: nn.Parameter | None = None
+        if config.softmax_type == "learnable":
+            heads = config.num_attention_heads // config.tensor_model_parallel_size
+            self.softmax_offset = nn.Parameter(torch.zeros(heads, dtype=config.params_dtype))
+            set_tensor_model_parallel_attributes(self.softmax_offset, is_parallel=True, dim=0, stride=1)
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **_: object
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **_: Any
     ) -> Tensor:
         """Packed: [T, heads, D] -> [T, heads, D]. Padded on the right: [T, B, heads, D] -> [T, B, heads × D]."""
+        spans = self._spans_of(query, packed_seq_params)
+        is_packed = packed_seq_params is not None
+        rows = query.shape[1]
+        if not is_packed:
+            query, key, value = map(end_to_end, (query, key, value))
+        output = self._attend(query, self._keys_of_spans(key, spans), self._keys_of_spans(value, spans), spans)
+        return output if is_packed else in_rows(output, rows)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[tuple[int, int, int], ...] = (), metadata: Any = None
+    ) -> ShardedStateDict:
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            {"softmax_offset": 0},  # the axis that the tensor-parallel ranks split
+            sharded_offsets,
+            tp_group=self.tp_group,
+            dp_cp_group=metadata["dp_cp_group"],
+        )
+
+    def _spans_of(self, query: Tensor, packed_seq_params: Any) -> Spans:
+        # The lengths are each sequence's, on all context-parallel ranks together.
         if packed_seq_params is not None:
             query_lengths, key_lengths = packed_seq_params.lengths
-            return self._attend(query, key, value, query_lengths, key_lengths)
+        else:  # each row is one sequence. No real token sees the padding, which comes after it.
+            local_length, rows = query.shape[:2]
+            query_lengths = key_lengths = (local_length * self.cp_group.size(),) * rows
+        return _spans(query_lengths, key_lengths, self.cp_group.size(), self.cp_group.rank(), query.device)
 
-        # The rows are packed end to end, each as one sequence. No real token sees the padding, which comes after it.
-        local_length, rows = query.shape[:2]
-        lengths = (local_length * self.cp_group.size(),) * rows
-        query, key, value = (x.transpose(0, 1).flatten(0, 1) for x in (query, key, value))
-        output = self._attend(query, key, value, lengths, lengths)
-        return output.view(rows, local_length, -1).transpose(0, 1).contiguous()
+    def _keys_of_spans(self, keys: Tensor, spans: Spans) -> Tensor:
+        """Or their values."""
+        if spans.key_index is None:
+            return keys
+        return gather_from_sequence_parallel_region(keys, group=self.cp_group).index_select(0, spans.key_index)
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, query_lengths: Lengths, key_lengths: Lengths
-    ) -> Tensor:
-        """The lengths are each sequence's, on all context-parallel ranks together."""
-        spans = _spans(query_lengths, key_lengths, self.cp_group.size(), self.cp_group.rank(), query.device)
-        if spans.key_index is not None:
-            key = gather_from_sequence_parallel_region(key, group=self.cp_group).index_select(0, spans.key_index)
-            value = gather_from_sequence_parallel_region(value, group=self.cp_group).index_select(0, spans.key_index)
-        head_dim = query.shape[2]
-        scale = self.softmax_scale or head_dim**-0.5
-        if not query.is_cpu and query.dtype == torch.bfloat16 and head_dim <= FLASH_LARGEST_HEAD:
-            return _flash(query, key, value, spans, scale)
-        return _span_by_span(query, key, value, spans, scale)
+    def _scale(self, query: Tensor) -> float:
+        return self.softmax_scale or query.shape[2] ** -0.5
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
+        softmax = Softmax(self._scale(query), self.window, self.softmax_offset)
+        if not query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FLASH_LARGEST_HEAD:
+            return _flash(query, key, value, spans, softmax)
+        return _span_by_span(query, key, value, spans, softmax)
+
+
+def end_to_end(x: Tensor) -> Tensor:
+    """[T, B, ...] -> [B × T, ...]"""
+    return x.transpose(0, 1).flatten(0, 1)
+
+
+def in_rows(output: Tensor, rows: int) -> Tensor:
+    """[B × T, heads, D] -> [T, B, heads × D]"""
+    return output.flatten(1).unflatten(0, (rows, -1)).transpose(0, 1).contiguous()
 
 
 @lru_cache(maxsize=16)  # every layer asks the same of each micro-batch under way
@@ -113,24 +167,20 @@ def _cu_seqlens(lengths: Lengths, device: torch.device) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
 
-def _flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+def _flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, softmax: Softmax) -> Tensor:
     value_dim = value.shape[2]
     # The kernel has one size for all heads, but latent attention's values are narrower. Zeros change nothing.
     widest = max(query.shape[2], value_dim)
     head_dim = math.ceil(widest / FLASH_HEAD_MULTIPLE) * FLASH_HEAD_MULTIPLE
     query, key, value = (_pad_heads(x, head_dim) for x in (query, key, value))
-    output: Any = varlen_attn(
-        query,
-        key,
-        value,
-        spans.cu_seqlens_q,
-        spans.cu_seqlens_k,
-        max(spans.query_lengths),
-        max(spans.key_lengths),
-        scale=scale,
-        window_size=CAUSAL_WINDOW,
-        enable_gqa=True,
-    )
+    sizes = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
+    window = (NO_WINDOW if softmax.window is None else softmax.window, 0)
+    output: Any
+    if softmax.sinks is None:
+        output = varlen_attn(query, key, value, *sizes, scale=softmax.scale, window_size=window, enable_gqa=True)
+    else:
+        is_causal = softmax.window is None  # with a window, its end at the query makes it so
+        output = FlashWithSinks.apply(query, key, value, softmax.sinks, *sizes, is_causal, softmax.scale, list(window))
     return output[..., :value_dim].contiguous()
 
 
@@ -139,7 +189,7 @@ def _pad_heads(x: Tensor, head_dim: int) -> Tensor:
     return F.pad(x, (0, missing)) if missing else x
 
 
-def _span_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> Tensor:
+def _span_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, softmax: Softmax) -> Tensor:
     """Neighbours of one size, such as a group's truncated samples, go in one call."""
     span_counts = []
     query_sizes = []
@@ -152,19 +202,42 @@ def _span_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale
         key_sizes.append(count * key_length)
 
     batches = zip(span_counts, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
-    return torch.cat([_equal_spans(count, q, k, v, scale) for count, q, k, v in batches])
+    return torch.cat([_equal_spans(count, q, k, v, softmax) for count, q, k, v in batches])
 
 
-def _equal_spans(count: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+def _equal_spans(count: int, query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
     """`count` spans of one size, end to end, as one batch."""
-    query_length = len(query) // count
-    key_length = len(key) // count
-    visible = None
-    if query_length < key_length:  # `is_causal` would take the queries for the first tokens, and not the last
-        visible = torch.ones(query_length, key_length, dtype=torch.bool, device=key.device)
-        visible = visible.tril(key_length - query_length)
     query, key, value = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in (query, key, value))
-    output = F.scaled_dot_product_attention(
-        query, key, value, visible, is_causal=visible is None, scale=scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).flatten(0, 1)
+    if softmax.window is None:
+        return _last_tokens(query, key, value, softmax).transpose(1, 2).flatten(0, 1)
+
+    # A block of queries needs only the keys from its first one's window to its last one.
+    outputs = []
+    start = key.shape[2] - query.shape[2]
+    for block in query.split(QUERIES_IN_A_BLOCK, 2):
+        seen = slice(max(0, start - softmax.window), start + block.shape[2])
+        outputs.append(_last_tokens(block, key[:, :, seen], value[:, :, seen], softmax))
+        start += block.shape[2]
+    return torch.cat(outputs, 2).transpose(1, 2).flatten(0, 1)
+
+
+def _last_tokens(query: Tensor, key: Tensor, value: Tensor, softmax: Softmax) -> Tensor:
+    """All are [spans, heads, tokens, D], and the queries are of the last of the keys' tokens."""
+    query_length = query.shape[2]
+    earlier_tokens = key.shape[2] - query_length
+    attend = partial(F.scaled_dot_product_attention, scale=softmax.scale, enable_gqa=True)
+    if earlier_tokens == 0 and softmax.window is None and softmax.sinks is None:
+        return attend(query, key, value, is_causal=True)  # which takes the queries for the first tokens
+
+    visible = torch.ones(query_length, key.shape[2], dtype=torch.bool, device=key.device).tril(earlier_tokens)
+    if softmax.window is not None:
+        visible = visible.triu(earlier_tokens - softmax.window)
+    if softmax.sinks is None:
+        return attend(query, key, value, visible)
+
+    # A sink is one more key and value, both zero, whose score comes from the mask.
+    heads = len(softmax.sinks)
+    of_keys = torch.where(visible, 0.0, -torch.inf).to(query.dtype).expand(heads, -1, -1)
+    of_sinks = softmax.sinks[:, None, None].expand(-1, query_length, 1)
+    key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+    return attend(query, key, value, torch.cat([of_keys, of_sinks], 2)[None])

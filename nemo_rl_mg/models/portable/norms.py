@@ -3,9 +3,15 @@
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.jit import jit_fuser
-from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    copy_to_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+    set_tensor_model_parallel_attributes,
+)
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
@@ -85,19 +91,11 @@ def _normalise_groups(x: Tensor, scale: Tensor, group_size: int, eps: float) -> 
     return (groups.flatten(-2) * scale).to(x.dtype)
 
 
-class GroupedRMSNorm(nn.Module):
-    """Mamba's output norm, over each group of channels."""
+class _SplitScale(nn.Module):
+    """A norm whose scale the tensor-parallel ranks split."""
 
-    tp_group: torch.distributed.ProcessGroup  # the mixer sets it
-
-    def __init__(self, size: int, eps: float, group_size: int, norm_before_gate: bool, **placement: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        self.group_size = group_size
-        self.weight = nn.Parameter(torch.ones(size, **placement))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _normalise_groups(x, self.weight, self.group_size, self.eps)
+    weight: nn.Parameter
+    tp_group: torch.distributed.ProcessGroup
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[tuple[int, int, int], ...] = (), metadata: Any = None
@@ -111,3 +109,37 @@ class GroupedRMSNorm(nn.Module):
             tp_group=self.tp_group,
             dp_cp_group=metadata["dp_cp_group"],
         )
+
+
+class GroupedRMSNorm(_SplitScale):
+    """Mamba's output norm, over each group of channels. The mixer sets its `tp_group`."""
+
+    def __init__(self, size: int, eps: float, group_size: int, norm_before_gate: bool, **placement: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.group_size = group_size
+        self.weight = nn.Parameter(torch.ones(size, **placement))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalise_groups(x, self.weight, self.group_size, self.eps)
+
+
+class AllHeadsRMSNorm(_SplitScale):
+    """Over all of a token's heads at once, which are on several tensor-parallel ranks."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, heads: int) -> None:
+        """`hidden_size` is a head's."""
+        super().__init__()
+        self.eps = eps
+        self.size = heads * hidden_size
+        self.tp_group = parallel_state.get_tensor_model_parallel_group()
+        self.weight = nn.Parameter(torch.ones(self.size // self.tp_group.size(), dtype=config.params_dtype))
+        set_tensor_model_parallel_attributes(self.weight, is_parallel=True, dim=0, stride=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., this rank's heads, D]"""
+        values = x.flatten(-2).float()
+        squares = reduce_from_tensor_model_parallel_region(values.square().sum(-1, keepdim=True), self.tp_group)
+        squares = copy_to_tensor_model_parallel_region(squares, self.tp_group)  # sums its gradient over the ranks too
+        normalised = values * (squares / self.size + self.eps).rsqrt()
+        return (normalised * self.weight).to(x.dtype).view(x.shape)

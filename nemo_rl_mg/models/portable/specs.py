@@ -1,12 +1,13 @@
 """Megatron's layer specs, filled with the portable layers."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as variants
-from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_mlp_module_spec_for_backend
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixer, MambaMixerSubmodules
@@ -34,7 +35,8 @@ from nemo_rl_mg.models.portable.norms import LayerNormColumnParallelLinear, RMSN
 
 CAUSAL = {"attn_mask_type": AttnMaskType.causal}
 
-Slots = dict[str, Any]  # some of the fields of TransformerLayerSubmodules
+Slots = dict[str, Any]  # some of the fields of a layer's submodules, or of its attention's
+MakeBlock = Callable[[Any, int | None], TransformerBlockSubmodules]  # from a config and a virtual stage
 
 
 class _Backend(LocalSpecProvider):
@@ -55,20 +57,41 @@ class _Backend(LocalSpecProvider):
         return partial(GroupedExperts, **sequential_mlp.keywords)
 
 
-def use_portable_layers(config: Any, is_hybrid: bool) -> None:
-    """`config` is the bridge's model config or provider."""
+def use_portable_layers(config: Any, is_hybrid: bool, attention_parts: Slots) -> None:
+    """`config` is the bridge's model config or provider. `attention_parts` are a family's own."""
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.activation_func_clamp_value
     # Despite its name, this has Megatron take the activation from the spec.
     config.use_te_activation_func = is_swiglu and not config.bias_activation_fusion
     if is_hybrid:
         config.hybrid_stack_spec = _hybrid_stack(config)
     else:
-        config.transformer_layer_spec = _transformer_block
+        config.transformer_layer_spec = _with_attention_parts(_transformer_block, attention_parts)
 
 
-def _transformer_block(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+def use_portable_attention(config: Any, attention_parts: Slots) -> None:
+    """Among Transformer Engine's layers. Its own has windows and sinks only in some of its kernels and layouts."""
+    config.transformer_layer_spec = _with_attention_parts(
+        _engine_block, {"core_attention": Attention} | attention_parts
+    )
+
+
+def _with_attention_parts(make_block: MakeBlock, parts: Slots) -> MakeBlock:
+    def make(config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+        block = make_block(getattr(config, "transformer", config), vp_stage)  # a model config holds Megatron's
+        for layer in block.layer_specs:
+            for name, module in parts.items():
+                setattr(layer.submodules.self_attention.submodules, name, module)
+        return block
+
+    return make
+
+
+def _engine_block(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
+    return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=vp_stage)
+
+
+def _transformer_block(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
     """The layers of this pipeline stage, each with attention of some kind and an MLP or experts."""
-    config = getattr(config, "transformer", config)  # a model config holds Megatron's, and a provider is one
     has_linear_attention = variants.get_linear_attention_pattern(config)
     has_experts = variants.get_moe_layer_pattern(config) if config.num_moe_experts else [0] * config.num_layers
     first = get_transformer_layer_offset(config, vp_stage)

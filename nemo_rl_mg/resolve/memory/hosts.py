@@ -1,7 +1,7 @@
 """What each host holds: what its trainer ranks keep there, its processes, and its part of Ray's object store."""
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.resolve.memory.architecture import architecture_of
 from nemo_rl_mg.resolve.memory.phases import Phases
 from nemo_rl_mg.resolve.memory.state import GIB, Parts

@@ -5,7 +5,7 @@ from nemo_rl_mg.commands.rehearse.shrinking.model import without_sizes
 from nemo_rl_mg.compat import vllm_kernels
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.schema import Generation
-from nemo_rl_mg.models.families import shape_of
+from nemo_rl_mg.models.configs import shape_of
 
 MOST_SAMPLES_PER_PROMPT = 4
 MOST_NEW_TOKENS = 8

@@ -7,46 +7,29 @@ from typing import Any
 
 from nemo_rl_mg.commands.rehearse.machine import CPU, Machine
 from nemo_rl_mg.config.schema import Model
+from nemo_rl_mg.models.families import Small, family_of
 
 LAYERS = 4
 LORA_RANK = 4
 
-# The most that each size of a config may be. All allow two ranks of every kind.
-MOST_COUNTS = {
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "mamba_num_heads": 8,
-    "n_groups": 2,
-    "linear_num_key_heads": 4,
-    "linear_num_value_heads": 8,
-    "num_experts": 8,
-    "n_routed_experts": 8,
-    "num_local_experts": 8,
-    "num_experts_per_tok": 2,
-    "n_group": 2,
-    "topk_group": 1,
-    "first_k_dense_replace": 1,
-    "num_nextn_predict_layers": 0,
-}
-MOST_MLP_WIDTHS = {
-    "intermediate_size": 128,
-    "moe_intermediate_size": 32,
-    "moe_shared_expert_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
-    "moe_latent_size": 32,
-}
-MOST_HEAD_SIZES = {
-    "head_dim": 32,  # the least that vLLM takes on a CPU
-    "q_lora_rank": 32,
-    "kv_lora_rank": 32,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
-    "mamba_head_dim": 16,
-    "ssm_state_size": 16,
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
-}
+# Of the keys that many families have. Each family's file has its own.
+COMMON = Small(
+    counts={
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "num_experts": 8,
+        "n_routed_experts": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 0,
+        "sliding_window": 16,  # so that a prompt is longer
+    },
+    widths={"intermediate_size": 128, "moe_intermediate_size": 32},
+    head_sizes={"head_dim": 32},  # the least that vLLM takes on a CPU
+)
 GPU_WIDTH = 256  # a whole number of a GPU kernel's tiles
 
 # Each gives the kind of every layer, as a list or as a string with a letter for each.
@@ -68,12 +51,11 @@ BEYOND_THE_SIMULATION = (
 
 
 def small_config(config: dict[str, Any], machine: Machine = CPU) -> dict[str, Any]:
-    """The vocabulary stays, for the real tokenizer."""
+    """Of a text model. The vocabulary stays, for the real tokenizer."""
+    limits = COMMON | family_of(config).small
+    config = {key: value for key, value in config.items() if key not in ("random_weights", *limits.derived)}
     small = dict(config)
-    small.pop("auto_map", None)
-    small.pop("random_weights", None)
-    small.pop("quantization_config", None)  # the random weights are not quantised
-    for key, most in _size_limits(machine).items():
+    for key, most in _size_limits(limits, machine).items():
         if config.get(key):
             small[key] = min(config[key], most)
     has_grouped_queries = config.get("num_key_value_heads") != config["num_attention_heads"]
@@ -93,7 +75,7 @@ def small_config(config: dict[str, Any], machine: Machine = CPU) -> dict[str, An
 
 def small_model(model: Model, folder: Path, machine: Machine) -> Model:
     """`folder` has the small model."""
-    small = model.replace(name=str(folder))
+    small = model.replace(name=str(folder), config_overrides={})  # the small config has them
     if model.lora:
         lora = model.lora.replace(rank=LORA_RANK, alpha=LORA_RANK * model.lora.scale)  # of the same scale
         small = small.replace(lora=lora)
@@ -113,17 +95,17 @@ def without_sizes(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if type(value) not in (int, list)}
 
 
-def _size_limits(machine: Machine) -> dict[str, int]:
+def _size_limits(limits: Small, machine: Machine) -> dict[str, int]:
     if machine.has_real_gpus:  # whose kernels are chosen by the sizes of heads and states, so those stay
-        return MOST_COUNTS | dict.fromkeys(MOST_MLP_WIDTHS, GPU_WIDTH)
-    return MOST_COUNTS | MOST_MLP_WIDTHS | MOST_HEAD_SIZES
+        return limits.counts | dict.fromkeys(limits.widths, GPU_WIDTH)
+    return limits.counts | limits.widths | limits.head_sizes
 
 
 def _hidden_size(config: dict[str, Any], machine: Machine) -> int:
     """Where a config names no size for its heads, they share the hidden size, which must then give the right one."""
-    heads = MOST_COUNTS["num_attention_heads"]
+    heads = COMMON.counts["num_attention_heads"]
     if not machine.has_real_gpus:
-        return 64 if config.get("head_dim") else heads * MOST_HEAD_SIZES["head_dim"]
+        return 64 if config.get("head_dim") else heads * COMMON.head_sizes["head_dim"]
     if config.get("head_dim") or config.get("kv_lora_rank"):
         return GPU_WIDTH
     real_head_size = config["hidden_size"] // config["num_attention_heads"]
