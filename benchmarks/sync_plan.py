@@ -7,12 +7,10 @@ process whose peers are not there. A run does that on all ranks at once, so its 
 trainer rank, the slowest engine rank and the planner together. Here they take turns, and that takes minutes.
 """
 
-import json
 import multiprocessing
 import os
 import pickle
 import sys
-import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -48,15 +46,6 @@ def recipe_for(folder, name, is_colocated):
         "generation": generation,
     }
     return resolve(load_recipe(written), here=False)
-
-
-def write_config(source, folder):
-    """In bfloat16. Kimi K2 is DeepSeek-V3's architecture under another name."""
-    config = json.loads((source / "config.json").read_text())
-    config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
-    if config["model_type"] == "kimi_k2":
-        config["model_type"] = "deepseek_v3"
-    (folder / "config.json").write_text(json.dumps(config))
 
 
 def on_each_rank(function, ranks):
@@ -141,6 +130,4 @@ if __name__ == "__main__":
     )
     print("|---|---|---|---|---|---|---|")
     for name in names or MODELS:
-        with tempfile.TemporaryDirectory() as folder:
-            write_config(Path(shapes, name), Path(folder))
-            measure(Path(folder), name)
+        measure(Path(shapes, name), name)

@@ -1,4 +1,4 @@
-# The published weights are in FP8. They do for `plan` and `rehearse`. To train, set model.name to a bfloat16 copy.
+# The published weights are in FP8. They are trained, sampled from and exported in bfloat16.
 defaults: base/math.yaml
 model: {name: deepseek-ai/DeepSeek-V3, recompute_activations: true}
 cluster: {nodes: 64}

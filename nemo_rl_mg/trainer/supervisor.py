@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nemo_rl_mg.config import RecipeSource, ResolvedRecipe, load_recipe
 from nemo_rl_mg.errors import InputError, WorkerDied, with_remedy
-from nemo_rl_mg.resolve.memory.plan import warn_unless_it_fits
+from nemo_rl_mg.resolve.memory.plan import warn_meanwhile_unless_it_fits
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.tracking.terminal import Terminal, logging_to
 from nemo_rl_mg.trainer.directory import RunDirectory
@@ -26,7 +26,7 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
     terminal = Terminal()
     with Stopping(recipe, started) as stopping, logging_to(terminal):
         recipe = resolve(recipe)
-        warn_unless_it_fits(recipe)
+        warn_meanwhile_unless_it_fits(recipe)
         with RunDirectory(recipe) as directory, logging_to(directory.log_handler()):
             _run_to_the_end(recipe, directory, terminal, stopping)
             return directory.path

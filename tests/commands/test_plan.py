@@ -1,14 +1,24 @@
 import json
 import logging
+import re
+import subprocess
+import sys
+import threading
 
 import pytest
+import torch
+import transformers
 
 from nemo_rl_mg.commands.plan import show
 from nemo_rl_mg.config import bundled_recipes, load_recipe
+from nemo_rl_mg.errors import InputError, RunError
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.resolve.memory.plan import warn_unless_it_fits
+from nemo_rl_mg.models.configs import config_of
+from nemo_rl_mg.resolve.memory import built
+from nemo_rl_mg.resolve.memory.built.process import BUILDER
+from nemo_rl_mg.resolve.memory.plan import warn_meanwhile_unless_it_fits, warn_unless_it_fits
 from nemo_rl_mg.resolve.recipe import resolve
-from tests.support import oracle, runs
+from tests.support import runs
 from tests.support.models import MODELS
 from tests.support.shapes import write_shape
 
@@ -17,6 +27,8 @@ GIB = 2**30
 LLAMA = "grpo-llama3.2-1b-1n8g-temp0.6"
 QWEN_30B = "grpo-qwen3-30ba3b-8n8g"
 DEEPSEEK = "grpo-deepseek-v3-64n8g"
+GLM = "grpo-glm4.5-air-8n8g"
+ROOMY = {"device_memory_gib": 10**5, "host_memory_gib": 10**6}
 UNSPLIT = ["parallel.tensor=1", "parallel.pipeline=1", "parallel.expert=1", "generation.tensor_parallel=1"]
 
 
@@ -28,14 +40,14 @@ def plan_of(recipe):
     return json.loads(show.answer(recipe, as_json=True))
 
 
+def on_meta(config):
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [
-        ("grpo-nano-v2-12b-1n8g", 12_310_001_152),
-        ("grpo-nano-v2-9b-1n8g", 8_888_227_328),
-        ("grpo-qwen3-30ba3b-8n8g", 30_532_122_624),
-        ("grpo-qwen3-235ba22b-16n8g", 235_093_634_560),
-        ("grpo-deepseek-v3-64n8g", 671_026_404_352),
         ("grpo-llama3.2-1b-1n8g-sampling", 1_235_814_400),
         ("grpo-qwen2.5-0.5b-gsm8k-1n1g", 494_032_768),
     ],
@@ -44,15 +56,105 @@ def test_the_count_of_parameters_is_the_published_one(tmp_path, name, parameters
     assert plan_of(recipe_of(name, tmp_path))["parameters"] == parameters
 
 
-def test_latent_experts_are_counted_at_their_own_width(shared):
-    plan = plan_of(load_recipe({"model": {"name": str(shared / "model-shapes/nemotron-3-super-120b-fp8")}}))
-    assert plan["parameters"] == 120_668_687_360
+def test_each_published_config_has_the_count_that_is_listed_beside_it(shared):
+    shapes = shared / "model-shapes"
+    listed = {}
+    for folders, count in re.findall(r"^\| (`.*?) \|.*\| ([\d,]+) \|$", (shapes / "README.md").read_text(), re.M):
+        listed |= dict.fromkeys(re.findall(r"`(.*?)`", folders), int(count.replace(",", "")))
+    listed["kimi-k2"] = listed["kimi-k2.5"]  # which has the same text model
+    planned = {}
+    for config in shapes.glob("*/config.json"):
+        # On one device, and with room enough, so that there is no search for a layout.
+        plan = plan_of(load_recipe({"model": {"name": str(config.parent)}, "cluster": ROOMY}))
+        assert plan["estimated_modules"] == []
+        planned[config.parent.name] = plan["parameters"]
+    assert planned == listed
 
 
 @pytest.mark.parametrize("family", MODELS)
 def test_the_count_of_parameters_is_that_of_transformers(small_model, family):
-    plan = plan_of(load_recipe({"model": {"name": str(small_model(family))}}))
-    assert plan["parameters"] == oracle.load(small_model(family)).num_parameters()
+    recipe = load_recipe({"model": {"name": str(small_model(family))}})
+    plan = plan_of(recipe)
+    assert plan["parameters"] == on_meta(config_of(recipe.model).for_transformers()).num_parameters()
+    assert plan["estimated_modules"] == []
+
+
+def test_a_recipes_changes_to_the_config_are_planned(tmp_path):
+    changes = {"num_hidden_layers": 7, "first_k_dense_replace": 3, "n_routed_experts": 24, "use_qk_norm": True}
+    recipe = recipe_of(GLM, tmp_path, f"model.config_overrides={json.dumps(changes)}", "parallel.expert=8")
+    config = transformers.AutoConfig.from_pretrained(tmp_path, **changes)
+    assert plan_of(recipe)["parameters"] == on_meta(config).num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("family", "values"),
+    [
+        ("glm4_moe", 4 * 100 * 128),  # layers × tokens × a token's keys and values
+        ("gpt_oss", 2 * 100 * 128 + 2 * 8 * 128),  # half of its layers have a window of 8
+        ("deepseek_v3", 4 * 100 * 48),
+        ("deepseek_v32", 4 * 100 * (48 + 32)),  # and its indexer's key
+        ("qwen3_5", 1 * 100 * 128),  # the other layers are recurrent
+    ],
+)
+def test_a_sequences_cache_has_so_many_values(small_model, family, values):
+    lengths = ["data.max_prompt_tokens=60", "generation.max_new_tokens=40"]
+    plan = plan_of(load_recipe({"model": {"name": str(small_model(family))}}, lengths))
+    assert plan["devices"][0]["generate"]["kv_cache"] == 2 * values * plan["engine_sequences"]
+
+
+@pytest.mark.slow
+def test_an_untested_family_is_counted_exactly_and_its_unknown_modules_are_named(tmp_path):
+    config = transformers.AutoConfig.for_model("gemma3_text", architectures=["Gemma3ForCausalLM"])
+    config.save_pretrained(tmp_path)
+    recipe = load_recipe({"model": {"name": str(tmp_path)}})
+    plan = plan_of(recipe)
+    assert plan["parameters"] == on_meta(config).num_parameters()
+    assert plan["estimated_modules"] == ["Gemma3SelfAttention", "Gemma3TEDotProductAttention"]
+    assert "guesses for these unknown kinds of module: Gemma3SelfAttention" in show.answer(recipe, as_json=False)
+
+    transformers.AutoConfig.for_model("phi", architectures=["PhiForCausalLM"]).save_pretrained(tmp_path / "phi")
+    with pytest.raises(InputError, match=r"has no mapping for \['PhiForCausalLM'"):
+        plan_of(load_recipe({"model": {"name": str(tmp_path / "phi")}}))
+
+
+def test_a_second_plan_starts_no_process_and_the_driver_never_imports_megatron(tmp_path):
+    plan_of(recipe_of(LLAMA, tmp_path))
+    program = f"""
+import sys
+from nemo_rl_mg import load_recipe
+from nemo_rl_mg.commands.plan import show
+
+sys.executable = "/no/python"
+print(show.answer(load_recipe({LLAMA!r}, ["model.name={tmp_path}", "parallel.tensor=2"]), as_json=False))
+assert "megatron" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0 and "1,235,814,400 parameters" in result.stdout, result.stderr
+
+
+def test_a_run_does_not_wait_for_its_models_first_plan(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(built, "cache_directory", lambda: tmp_path)
+    new_config = "model.config_overrides.num_hidden_layers=5"
+    recipe = resolve(recipe_of(LLAMA, tmp_path, new_config, "cluster.device_memory_gib=4"), here=False)
+    with caplog.at_level(logging.WARNING):
+        with BUILDER._lock:  # as if it were still importing Megatron
+            warn_meanwhile_unless_it_fits(recipe)
+            assert caplog.text == ""
+        (thread,) = [thread for thread in threading.enumerate() if thread.name == "plan"]
+        thread.join()
+    assert "does not fit" in caplog.text
+
+
+def test_a_builder_that_dies_is_reported_and_does_not_stop_a_run(tmp_path, monkeypatch, caplog):
+    recipe = recipe_of(LLAMA, tmp_path, "model.config_overrides.num_hidden_layers=3")
+    monkeypatch.setattr(built, "cache_directory", lambda: tmp_path)
+    monkeypatch.setattr(built, "BUILDER", type(BUILDER)())
+    monkeypatch.setenv("PYTHONHOME", str(tmp_path))  # where Python finds no library
+    with pytest.raises(RunError, match=r"ended with status 1:(.|\n)*No module named 'encodings'"):
+        plan_of(recipe)
+    with caplog.at_level(logging.INFO):
+        warn_unless_it_fits(resolve(recipe, here=False))
+    assert "is not known" in caplog.text
 
 
 @pytest.mark.parametrize("name", ON_GPUS)
@@ -119,17 +221,26 @@ def test_routes_wait_where_they_are_made_and_are_copied_where_they_train(tmp_pat
     ("changes", "models"),
     [
         ("cluster.devices_per_node=1", 0),
-        ("", 1 + 1 / 8),  # a device passes on a whole model, and sends an eighth of one
-        ("generation.tensor_parallel=8", 1 / 8),
-        ("generation.tensor_parallel=2", 1 / 2 + 1 / 8),
+        ("", 0),  # each device has the whole model already
+        ("generation.tensor_parallel=8", 0),
+        ("parallel.tensor=8 generation.tensor_parallel=8", 0),
+        ("parallel.tensor=2", 1 / 2),  # each lacks a half
+        ("parallel.tensor=8", 7 / 8 + 1 / 8),  # it passes on what the next one lacks, and sends its own to the first
         ("generation.dedicated_devices=4", 1),
         ("generation.dedicated_devices=4 generation.vllm.quantization=fp8", 1),  # it is sent in bfloat16
-        ("generation.dedicated_devices=4 generation.tensor_parallel=4 cluster.devices_per_node=6", 1 / 2),
     ],
 )
 def test_the_busiest_link_carries_so_many_models(tmp_path, changes, models):
     plan = plan_of(recipe_of(LLAMA, tmp_path, *changes.split()))
     assert plan["sync_busiest_link_bytes"] == pytest.approx(models * 2 * plan["parameters"], rel=0.001)
+
+
+def test_two_trainer_ranks_share_the_sending_as_evenly_as_whole_slices_allow(tmp_path):
+    changes = "cluster.devices_per_node=6 generation.dedicated_devices=4 generation.tensor_parallel=4"
+    plan = plan_of(recipe_of(LLAMA, tmp_path, *changes.split()))
+    half_of_the_bytes = plan["parameters"]
+    slice_of_a_layer = 2 * 60_821_504 // 4
+    assert half_of_the_bytes <= plan["sync_busiest_link_bytes"] <= half_of_the_bytes + slice_of_a_layer
 
 
 def test_the_trainers_fullest_stage_decides_what_a_rank_sends(tmp_path):
@@ -162,7 +273,7 @@ def test_an_unreasonable_layout_gets_a_warning(tmp_path, changes, warning):
 
 @pytest.mark.parametrize("name", ON_GPUS)
 def test_a_bundled_recipe_is_reasonable(tmp_path, name):
-    assert [text for text in plan_of(recipe_of(name, tmp_path))["warnings"] if "quantised" not in text] == []
+    assert plan_of(recipe_of(name, tmp_path))["warnings"] == []
 
 
 @pytest.mark.parametrize(
@@ -185,7 +296,7 @@ def test_a_model_too_large_for_a_node_gets_reasonable_layouts_that_span_nodes(tm
     for overrides in suggestions:
         changed = load_recipe(recipe, overrides)
         plan = plan_of(changed)
-        assert plan["fits"] and [text for text in plan["warnings"] if "quantised" not in text] == []
+        assert plan["fits"] and plan["warnings"] == []
         generation = changed.generation
         assert generation.tensor_parallel <= changed.cluster.devices_per_node < generation.replica_devices
         assert getattr(generation, spans_nodes_by) > 1
@@ -203,12 +314,9 @@ def test_full_sharding_is_suggested_where_nothing_else_would_do(tmp_path):
     assert plan["layouts_that_fit"] == [["parallel.fully_sharded=true"]]
 
 
-def test_a_quantised_model_is_planned_but_not_trained(tmp_path):
+def test_a_quantised_model_is_planned_as_its_dequantised_twin(tmp_path):
     config = hub.read_config(load_recipe("grpo-small-hybrid-cpu").model.name)
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-    model = f"model.name={tmp_path}"
-    quantised = plan_of(load_recipe("grpo-small-hybrid-cpu", [model]))
-    assert quantised["devices"] == plan_of(load_recipe("grpo-small-hybrid-cpu"))["devices"]
-    assert "training needs a bfloat16 copy" in quantised["warnings"][0]
-    result = runs.command("train", "grpo-small-hybrid-cpu", model, status=2, cwd=tmp_path)
-    assert "training needs a bfloat16 copy" in result.stderr and "Starting Ray" not in result.stdout
+    block_fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": block_fp8}))
+    quantised = plan_of(load_recipe("grpo-small-hybrid-cpu", [f"model.name={tmp_path}"]))
+    assert quantised == plan_of(load_recipe("grpo-small-hybrid-cpu"))

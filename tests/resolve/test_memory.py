@@ -2,15 +2,16 @@
 
 import pytest
 import torch
+import transformers
 from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.resolve.memory import buffers
 from nemo_rl_mg.resolve.memory.plan import make_plan
 from tests.support import oracle
-from tests.support.models import MODELS, VOCAB
+from tests.support.models import COMMON, MODELS, VOCAB
 from tests.support.ranks import run_ranks
-from tests.support.workers import Rank, recipe_for
+from tests.support.workers import Rank, gpu_recipe_for, recipe_for
 
 BF16 = "model.dtype=bfloat16"
 STEP = ["data.max_prompt_tokens=8", "generation.max_new_tokens=25", "train.tokens_per_microbatch=128"]
@@ -68,11 +69,33 @@ def saved_for_backward(recipe):
         ("deepseek_v3", f"data=3 {BF16}"),
         ("qwen3_next", "tensor=2 data=2 expert=2"),
         ("nemotron_h_moe", f"tensor=2 data=2 expert=2 model.lora.rank=4 {BF16}"),
+        ("gpt_oss", f"tensor=2 expert=2 {BF16}"),
+        ("glm_moe_dsa", f"tensor=2 {BF16}"),
+        ("nemotron_3", f"tensor=2 expert_tensor=2 {BF16}"),
+        *(
+            pytest.param(family, f"tensor=2 data=2 {BF16} {lora}", marks=pytest.mark.slow)
+            for family in MODELS
+            for lora in ("", "model.lora.rank=4")
+        ),
     ],
 )
 def test_each_rank_holds_the_bytes_that_were_planned(small_model, family, layout):
     recipe = recipe_for(small_model(family), layout)
     found = run_ranks(recipe.trainer_ranks, held, recipe)
+    assert found == [{name: device["train"][name] for name in found[0]} for device in make_plan(recipe).devices]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["exaone4", "qwen3_5_moe", "deepseek_v3"])
+def test_each_rank_holds_the_planned_bytes_with_transformer_engines_layers(small_model, tmp_path, family):
+    if family in MODELS:
+        folder = small_model(family)
+    else:  # an untested family, which a plan builds with those layers too
+        folder = tmp_path
+        config = transformers.AutoConfig.for_model(family, **COMMON, layer_types=["full_attention"] * 4)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    recipe = gpu_recipe_for(folder, "transformer_engine", "tensor=2")
+    found = run_ranks(2, held, recipe, device="simulated", layer_spec="transformer_engine")
     assert found == [{name: device["train"][name] for name in found[0]} for device in make_plan(recipe).devices]
 
 

@@ -1,15 +1,17 @@
 """One rank of a trainer or an engine, on the meta device. Its collectives do nothing, so it needs no peers."""
 
 import gc
+import json
 import multiprocessing
 import os
+import tempfile
 import time
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from nemo_rl_mg.compat.meta_device import MetaWeights, absent_world
 from nemo_rl_mg.inference.launch import engine_class
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.configs import config_of
@@ -32,15 +34,7 @@ def in_forks(function, ranks, processes):
 
 
 def _call(rank):
-    result = _function(rank)
-    dist.destroy_process_group()
-    return result
-
-
-def _join_absent_world(rank, size):
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
-    new_group = dist.distributed_c10d.new_group
-    dist.new_group = lambda ranks=None, *_, **__: new_group(ranks, backend="fake")
+    return _function(rank)
 
 
 def _on_the_cpu(function):
@@ -59,11 +53,10 @@ def holdings(recipe, rank):
     from nemo_rl_mg.models.held_weights import HeldWeights
     from nemo_rl_mg.models.placements import place_parameters, whole_shard
 
-    _join_absent_world(rank, recipe.trainer_ranks)
     config = config_of(recipe.model)
     bridge = open_bridge(config)
-    with runtime.parallel_state(recipe.parallel):
-        with torch.device("meta"):
+    with absent_world(rank, recipe.trainer_ranks), runtime.parallel_state(recipe.parallel):
+        with MetaWeights():
             chunks = build_chunks(bridge, recipe, config)
         start = time.process_time()
         placements = place_parameters(bridge, conversion_tasks(bridge, chunks, config.family), config.shape.vocab_size)
@@ -87,12 +80,14 @@ def needs(recipe, tensors, rank):
     from nemo_rl_mg.inference.vllm_engine import engine_arguments
     from nemo_rl_mg.inference.vllm_weights import VllmWeights
 
-    _join_absent_world(rank, size)
-    config = EngineArgs(**engine_arguments(recipe, recipe.model.name)).create_engine_config()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config_of(recipe.model).text))
+        config = EngineArgs(**engine_arguments(recipe, folder)).create_engine_config()
     no_transport = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
     coordinator = parallel_state.GroupCoordinator
     no_kernel = method.UnquantizedMoeBackend.CPU, None
     with (
+        absent_world(rank, size),
         set_current_vllm_config(config),
         patch.dict(vars(parallel_state)),  # the next rank must not find this one's groups
         patch.object(parallel_state, "GroupCoordinator", lambda **options: coordinator(**options | no_transport)),

@@ -39,6 +39,7 @@ def _as_data(plan: Plan, layouts: list[Overrides]) -> dict[str, Any]:
         "warnings": _warnings(plan),
         "layouts_that_fit": layouts,
         "estimated": sorted(names - set(plan.exact)),
+        "estimated_modules": plan.estimated_modules,
         "devices": plan.devices,
         "hosts": plan.hosts,
     }
@@ -63,6 +64,9 @@ def _as_text(plan: Plan, layouts: list[Overrides]) -> str:
     lines.append(f"A checkpoint takes {_size(plan.checkpoint_bytes)} on disk.")
     if recipe.data.max_prompt_tokens is None:
         lines.append(f"Prompts are taken to have up to {ASSUMED_PROMPT_TOKENS:,} tokens. Set data.max_prompt_tokens.")
+    if plan.estimated_modules:
+        names = ", ".join(plan.estimated_modules)
+        lines.append(f"Activations and caches are guesses for these unknown kinds of module: {names}.")
     lines += [f"Warning: {warning}" for warning in _warnings(plan)]
     lines.append(plan.verdict())
     if not plan.fits:

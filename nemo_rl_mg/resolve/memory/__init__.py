@@ -1,1 +1,1 @@
-"""A run's memory, worked out from the model's config.json alone. Nothing here imports torch."""
+"""A run's memory, worked out from the modules that Megatron builds for its model. It reads no weight."""

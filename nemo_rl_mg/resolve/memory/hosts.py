@@ -2,7 +2,7 @@
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.models.configs import shape_of
-from nemo_rl_mg.resolve.memory.architecture import architecture_of
+from nemo_rl_mg.resolve.memory.built import architecture_of
 from nemo_rl_mg.resolve.memory.phases import Phases
 from nemo_rl_mg.resolve.memory.state import GIB, Parts
 from nemo_rl_mg.resolve.memory.step import Step
@@ -49,7 +49,7 @@ class _ObjectStore:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         generation = recipe.generation
-        model = architecture_of(recipe.model.name)
+        model = architecture_of(recipe.model)
         step = Step(recipe)
         response_tokens = step.samples * min(generation.max_new_tokens, step.longest_sequence)
 

@@ -2,14 +2,15 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.config.schema import Parallel
 from nemo_rl_mg.models.layout import layers_per_stage
 from nemo_rl_mg.resolve.memory import buffers
-from nemo_rl_mg.resolve.memory.architecture import architecture_of
 from nemo_rl_mg.resolve.memory.blocks import Block, Weight
+from nemo_rl_mg.resolve.memory.built import architecture_of
 from nemo_rl_mg.resolve.memory.state import Parts, State
 from nemo_rl_mg.resolve.memory.step import Step
 
@@ -17,8 +18,10 @@ LOGITS_BYTES = 160 << 20  # the kernel's chunk
 FLOAT32_HEAD_BYTES = 10  # of workspace for each value of the output layer, with model.float32_head
 VOCABULARY_MULTIPLE = 8  # of the embedding's rows on each tensor-parallel rank
 
+Layers = Sequence[Block]
 
-def layers_on_pipeline_ranks(parallel: Parallel, layers: list[Block]) -> list[list[list[Block]]]:
+
+def layers_on_pipeline_ranks[Layer](parallel: Parallel, layers: Sequence[Layer]) -> list[list[Sequence[Layer]]]:
     """For each pipeline rank, the layers of each of its virtual stages.
 
     Those are dealt out in turn: of 4 on 2 pipeline ranks, rank 0 has stages 0 and 2.
@@ -32,7 +35,7 @@ class ModelMemory:
     def __init__(self, recipe: ResolvedRecipe, is_trained: bool = True) -> None:
         self._recipe = recipe
         self._is_trained = is_trained
-        self._model = architecture_of(recipe.model.name)
+        self._model = architecture_of(recipe.model)
         self._microbatches = Step(recipe).microbatches()
         self._state = State(recipe, is_trained)
         self._value_bytes = self._state.value_bytes
@@ -61,38 +64,37 @@ class ModelMemory:
             counts: Counter[Weight] = Counter()
             for turn, layers in enumerate(stages):
                 before, after = self._around_layers(turn * parallel.pipeline + pipeline_rank)
-                counts.update(before + after)
-                for layer in layers:
-                    counts.update(layer.weight_counts)
+                for block in (before, *layers, after):
+                    counts.update(block.weight_counts)
             means.append(self._activations(stages, pipeline_rank) + self._state.mean(counts))
         return means
 
     def checkpoint_bytes(self) -> int:
         return self._state.checkpoint_bytes(self._model.weight_counts)
 
-    def _stage_weights(self, layers: list[Block], stage: int) -> list[Weight]:
+    def _stage_weights(self, layers: Layers, stage: int) -> list[Weight]:
         """The whole tensors of which a rank of this stage has a slice, in Megatron's order."""
         before, after = self._around_layers(stage)
         expert_ranks = self._recipe.parallel.expert
-        return before + [weight for layer in layers for weight in layer.weights_on_a_rank(expert_ranks)] + after
+        return [weight for block in (before, *layers, after) for weight in block.weights_on_a_rank(expert_ranks)]
 
-    def _around_layers(self, stage: int) -> tuple[list[Weight], list[Weight]]:
-        """The weights that a stage has before its layers, and after them."""
+    def _around_layers(self, stage: int) -> tuple[Block, Block]:
+        """What a stage has before its layers, and after them."""
         parallel = self._recipe.parallel
         stages = parallel.pipeline * parallel.virtual_pipeline
         embedding = self._model.embedding
         if parallel.tensor > 1:
             padded_rows = buffers.round_up(embedding.rows, VOCABULARY_MULTIPLE * parallel.tensor)
             embedding = replace(embedding, rows=padded_rows)
-        before = [embedding] if stage == 0 else []
-        after = []
+        before = Block((embedding,)) + self._model.first if stage == 0 else Block()
+        after = Block()
         if stage == stages - 1:
-            after.append(self._model.final_norm)
+            after = self._model.last
             if stages > 1 or not self._model.is_tied:  # a pipeline's last stage has its own copy of a tied embedding
-                after.append(embedding)
+                after += Block((embedding,))
         return before, after
 
-    def _activations(self, stages: list[list[Block]], pipeline_rank: int) -> Parts:
+    def _activations(self, stages: list[Layers], pipeline_rank: int) -> Parts:
         """Of the micro-batches that one pipeline rank has under way at once, in its virtual stages."""
         recipe = self._recipe
         parallel = recipe.parallel
@@ -103,7 +105,8 @@ class ModelMemory:
 
         layer_values = []
         for layer in itertools.chain.from_iterable(stages):
-            gathered_keys = (parallel.context - 1) * layer.kv_cache  # from the other context-parallel ranks
+            # From the other context-parallel ranks.
+            gathered_keys = (parallel.context - 1) * sum(keys.values for keys in layer.keys)
             layer_values.append(layer.activations + gathered_keys)
         if recipe.model.recompute_activations:
             saved_values = self._model.hidden_size * len(layer_values)  # only each layer's input

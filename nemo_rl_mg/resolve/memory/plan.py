@@ -2,12 +2,14 @@
 
 import logging
 import statistics
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.resolve.memory.architecture import architecture_of
+from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.resolve.memory.built import architecture_of
 from nemo_rl_mg.resolve.memory.engine import EngineMemory
 from nemo_rl_mg.resolve.memory.hosts import PROCESS_BYTES, host_phases
 from nemo_rl_mg.resolve.memory.model import ModelMemory
@@ -19,6 +21,8 @@ from nemo_rl_mg.resolve.recipe import resolve_roles
 
 log = logging.getLogger(__name__)
 
+WARNING_WAIT_SECONDS = 2  # enough for a model that has been planned before
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -28,8 +32,13 @@ class Plan:
     hosts: list[Phases]  # also in the phase "save"
     sequences: int  # of the greatest length, that an engine's cache has room for
     sequence_tokens: int
-    sync_link_bytes: int  # on the busiest link, in one weight sync
     checkpoint_bytes: int
+    estimated_modules: list[str]  # the classes of those whose activations and caches are not known
+
+    @cached_property
+    def sync_link_bytes(self) -> int:
+        """On the busiest link, in one weight sync. It takes a while, and a search for layouts does not need it."""
+        return busiest_link_bytes(self.recipe)
 
     @property
     def exact(self) -> tuple[str, ...]:
@@ -97,15 +106,16 @@ def make_plan(recipe: ResolvedRecipe) -> Plan:
     for rank in range(recipe.generation.dedicated_devices):
         devices.append(engine_phases[engine.stage_of(rank)])
 
+    estimated_modules = {name for own in recipes.values() for name in architecture_of(own.model).estimated_modules}
     return Plan(
         recipe,
-        parameters=architecture_of(recipe.model.name).parameters(),
+        parameters=architecture_of(recipe.model).parameters(),
         devices=devices,
         hosts=host_phases(recipe, on_hosts, devices),
         sequences=engine.sequences,
         sequence_tokens=Step(recipe).longest_sequence,
-        sync_link_bytes=busiest_link_bytes(recipe, engine),
         checkpoint_bytes=sum(model.checkpoint_bytes() for model in models.values()),
+        estimated_modules=sorted(estimated_modules),
     )
 
 
@@ -126,10 +136,18 @@ def warn_unless_it_fits(recipe: ResolvedRecipe) -> None:
         return
     try:
         plan = make_plan(recipe)
-    except InputError:
-        return  # a config that can't be planned may still train
+    except (InputError, RunError) as error:  # a model that can't be planned may still train
+        log.info("Whether the run fits its memory is not known: %s", error)
+        return
     if not plan.fits:
         log.warning("%s `nemo-rl-mg plan` says what would.", plan.verdict())
+
+
+def warn_meanwhile_unless_it_fits(recipe: ResolvedRecipe) -> None:
+    """A model's first plan waits for Megatron to be imported, and the run's workers can start in that time."""
+    thread = threading.Thread(target=warn_unless_it_fits, args=(recipe,), name="plan", daemon=True)
+    thread.start()
+    thread.join(WARNING_WAIT_SECONDS)
 
 
 def _peak(places: Iterable[Phases]) -> int:

@@ -30,6 +30,11 @@ def context_bytes(recipe: ResolvedRecipe) -> int:
     return CONTEXT_BYTES if recipe.cluster.device == "cuda" else 0
 
 
+def is_split_by_trainer(weight: Weight, recipe: ResolvedRecipe) -> bool:
+    is_whole = weight.is_duplicated and recipe.model.uses_transformer_engine
+    return weight.split is not None and not is_whole
+
+
 class _BufferKey(NamedTuple):
     """Megatron's DDP has one buffer for each."""
 
@@ -130,7 +135,7 @@ class State:
         experts_have_own_buffer = parallel.expert > 1 or parallel.expert_tensor != parallel.tensor
         parameters = defaultdict(list)
         for weight in reversed(weights):
-            key = _BufferKey(weight.kind == "experts" and experts_have_own_buffer, self._value_bytes(weight))
+            key = _BufferKey(weight.kind == "expert" and experts_have_own_buffer, self._value_bytes(weight))
             # The first and the last stage each hold a tied embedding, and must shard it alike.
             needs_own_bucket = is_tied and parallel.pipeline > 1 and weight.kind == "embedding"
             for size in self._trained_sizes(weight):
@@ -153,27 +158,28 @@ class State:
         """Its own, or those of its adapter's factors, in the order of the backward pass."""
         model = self._recipe.model
         is_frozen_router = weight.kind == "router" and model.freeze_router
-        if not self._is_trained or is_frozen_router:
+        if not self._is_trained or is_frozen_router or weight.kind == "indexer":
             return []
         if not model.lora:
             return [weight.size]
-        if weight.kind not in model.lora.targets:
+        if weight.lora_target not in model.lora.targets:
             return []
         return [model.lora.rank * weight.rows, model.lora.rank * weight.columns]
 
     def _slices(self, weight: Weight) -> int:
         """How many tensor-parallel ranks split it."""
-        if weight.kind == "experts":
-            return self._recipe.parallel.expert_tensor
-        return self._recipe.parallel.tensor if weight.split else 1
+        parallel = self._recipe.parallel
+        if not is_split_by_trainer(weight, self._recipe):
+            return 1
+        return parallel.expert_tensor if weight.kind == "expert" else parallel.tensor
 
     def _expert_ranks(self, weight: Weight) -> int:
-        return self._recipe.parallel.expert if weight.kind == "experts" else 1
+        return self._recipe.parallel.expert if weight.kind == "expert" else 1
 
     def _copies(self, weight: Weight) -> int:
         """How many data-parallel and context-parallel ranks have the same slice of it."""
         parallel = self._recipe.parallel
-        return self.ranks // (parallel.expert * parallel.expert_tensor if weight.kind == "experts" else parallel.tensor)
+        return self.ranks // (parallel.expert * parallel.expert_tensor if weight.kind == "expert" else parallel.tensor)
 
     def _value_bytes(self, weight: Weight) -> int:
         return FLOAT32_BYTES if weight.is_float32 else self.value_bytes

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.resolve.memory.architecture import architecture_of
+from nemo_rl_mg.models.configs import shape_of
 
 ASSUMED_PROMPT_TOKENS = 2048
 
@@ -18,7 +18,7 @@ class Step:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         prompt_tokens = recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS
-        model_tokens = architecture_of(recipe.model.name).max_tokens
+        model_tokens = shape_of(recipe).max_tokens
         self.longest_sequence = min(prompt_tokens + recipe.generation.max_new_tokens, model_tokens)
         samples_per_prompt = recipe.generation.samples_per_prompt if recipe.generates else 1
         self.samples = recipe.train.prompts_per_step * samples_per_prompt
