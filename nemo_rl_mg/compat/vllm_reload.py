@@ -6,6 +6,7 @@ up a reload that is half done, and none to run the loaders without loading.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +17,7 @@ from vllm.model_executor.model_loader.reload import initialize_layerwise_reload,
 def begin_reload(model: torch.nn.Module) -> bool:
     """Returns whether all experts are left out of it, to be loaded in place. FP8 may quantise only some layers'."""
     _abandon_reload(model)
+    _name_loaders(model)
     reloaded = [layer for layer in model.modules() if not _is_loaded_in_place(layer)]
     initialize_layerwise_reload(SimpleNamespace(modules=lambda: reloaded))  # it asks a model only for its modules
     has_experts_in_place = any(map(_is_loaded_in_place, model.modules()))
@@ -27,6 +29,7 @@ def begin_reload(model: torch.nn.Module) -> bool:
 def as_stored_on_meta(model: torch.nn.Module) -> Iterator[None]:
     """The model's parameters as its loaders expect them, before any quantising or packing, but with no memory."""
     _abandon_reload(model)
+    _name_loaders(model)
     initialize_layerwise_reload(SimpleNamespace(modules=model.modules))
     try:
         for layer in model.modules():
@@ -44,6 +47,16 @@ def _abandon_reload(model: torch.nn.Module) -> None:
             _unwrap_loaders(layer)
             layerwise._place_kernel_tensors(layer, info)
             info.reset()
+
+
+def _name_loaders(model: torch.nn.Module) -> None:
+    """The reload reads each loader's name, and those of MiniMax's norms have none."""
+    for layer in model.modules():
+        meta_parameters, _ = layerwise.get_layerwise_info(layer).restore_metadata
+        for parameter in (*layer.parameters(recurse=False), *meta_parameters.values()):
+            loader = getattr(parameter, "weight_loader", None)
+            if isinstance(loader, partial):
+                vars(loader)["__name__"] = loader.func.__name__
 
 
 def _unwrap_loaders(layer: torch.nn.Module) -> None:

@@ -65,6 +65,18 @@ class Recipe(Section):
         return self.algorithm.name != "sft"
 
     @property
+    def drafts_by_mtp(self) -> bool:
+        """vLLM also has a name for the method in each family, such as deepseek_mtp."""
+        options = self.generation.vllm
+        method = options.get("spec_method") or (options.get("speculative_config") or {}).get("method")
+        return self.generates and str(method).endswith("mtp")
+
+    @property
+    def has_mtp(self) -> bool:
+        """Whether the trainer holds the model's multi-token prediction layer."""
+        return self.model.train_mtp or self.drafts_by_mtp
+
+    @property
     def roles(self) -> list[Role]:
         """The models that the trainer's devices hold."""
         roles: list[Role] = ["policy"]

@@ -44,6 +44,7 @@ def _values_of(role: Role, recipe: Recipe) -> dict[str, Any]:
         values["optimizer"] = {}
     if recipe.model.layer_spec == "transformer_engine":  # which the role's own dtype and layout may rule out
         values["model"]["layer_spec"] = "auto"
+    values["model"]["train_mtp"] = False  # only the policy drafts
     values = merged(values, getattr(recipe, role).model_dump())
 
     values["generation"] = {key: values["generation"][key] for key in KEPT_OF_GENERATION}
@@ -64,6 +65,9 @@ def check_roles(recipe: Recipe) -> None:
             raise InputError(f"{role} is set, but only algorithm.name={algorithm} has one.")
     for role in recipe.roles:
         recipe_of(role, recipe)  # which refuses a wrong key
+    for role in ("critic", "teacher"):
+        if getattr(recipe, role).model.get("train_mtp"):
+            raise InputError(f"{role}.model.train_mtp would do nothing: only the policy drafts.")
     if recipe.teacher.model.get("lora"):
         raise InputError("teacher.model.lora would load no adapter. Name a merged model.")
     if recipe.generates and recipe.data.completion_column:

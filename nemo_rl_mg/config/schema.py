@@ -41,6 +41,10 @@ class Model(Section):
     """The precision of the routers' logits."""
     router_aux_loss_coef: NonNegative = 0.0
     """The weight of a loss that balances the experts. It costs one more forward pass."""
+    router_bias_update_rate: NonNegative = 0.0
+    """After each update, a router's bias for an expert falls by this if it had more than its share, and else rises."""
+    train_mtp: bool = False
+    """Train the model's multi-token prediction layer on the responses. The policy's gradient stays as it is."""
     lora: Lora | None = None
     """Train low-rank adapters, and no other weight."""
     megatron: dict[str, Any] = {}

@@ -104,7 +104,7 @@ def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) ->
 
 class VllmEngine:
     def __init__(self, recipe: ResolvedRecipe, stop_ids: set[int], reads_weights: bool = False) -> None:
-        source = Source(recipe.model)
+        source = Source(recipe.model, has_mtp=recipe.drafts_by_mtp)
         self._stop_ids = sorted(stop_ids)
         self._records_kept_sets = recipe.generation.replay_kept_set
         has_stages = recipe.generation.pipeline_parallel > 1
@@ -120,9 +120,12 @@ class VllmEngine:
         except pydantic.ValidationError as error:  # which Ray could not send to the driver
             raise InputError(f"vLLM refuses this model with these options: {error}") from None
         self.model = self._engine.apply_model(lambda model: model)[0]
+        drafter = self._engine.collective_rpc("get_draft_model")[0] if recipe.drafts_by_mtp else None
         if recipe.cluster.device == "cpu":
             vllm_cpu.mend_experts(self.model)
-        self.weights = VllmWeights(self.model, self._engine.vllm_config, source.family)
+            if drafter is not None:
+                vllm_cpu.mend_experts(drafter)
+        self.weights = VllmWeights(self.model, self._engine.vllm_config, source.family, drafter)
         if reads_weights:  # in a run, the trainer sends the first weights too
             self.weights.read(source)
         self.config = self._engine.model_config.hf_text_config

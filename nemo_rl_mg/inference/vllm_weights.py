@@ -1,5 +1,6 @@
 """Replaces the weights of one rank of a vLLM engine, by way of vLLM's own loaders."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch import Tensor, nn
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.mtp_validation import disable_mtp_completeness_check
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
 
 from nemo_rl_mg.compat.vllm_reload import as_stored_on_meta, begin_reload
 from nemo_rl_mg.inference.loader_trace import trace_loader
 from nemo_rl_mg.inference.partial_tensor import as_tensor
 from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.names import is_draft
 from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.resharding.plan import Need
@@ -23,9 +26,12 @@ DERIVED = ("_scale", "_scale_inv")  # the ends of the names of FP8's scales, whi
 
 
 class VllmWeights:
-    def __init__(self, model: Any, vllm_config: Any, family: Family) -> None:
+    def __init__(self, model: Any, vllm_config: Any, family: Family, drafter: nn.Module | None = None) -> None:
+        """`drafter` is the multi-token prediction layer, which has the model's own embedding and head."""
         self._family = family
-        self._model = model
+        self._policy = model
+        self._drafter: Any = drafter
+        self._model = model if drafter is None else nn.ModuleDict({"policy": model, "drafter": drafter})
         self._config = vllm_config
 
     @torch.no_grad()
@@ -66,7 +72,13 @@ class VllmWeights:
         self.finish()
 
     def _load_plain(self, weights: Iterator[tuple[str, Tensor]]) -> None:
-        self._model.load_weights(self._family.load_into_vllm(self._model, weights))
+        layers = self._config.model_config.hf_text_config.num_hidden_layers
+        for are_drafts, run in itertools.groupby(weights, lambda named: is_draft(named[0], layers)):
+            if not are_drafts:
+                self._policy.load_weights(self._family.load_into_vllm(self._policy, run))
+            elif self._drafter is not None:
+                with disable_mtp_completeness_check():  # which wants all the layer's tensors in one call
+                    self._drafter.load_weights(run)
 
     def _safe_to_keep(self, weights: Iterator[Received]) -> Iterator[tuple[str, Tensor]]:
         """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""

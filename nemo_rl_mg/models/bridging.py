@@ -13,7 +13,8 @@ from torch import Tensor
 
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.configs import ModelConfig
-from nemo_rl_mg.models.families import Family
+from nemo_rl_mg.models.families import Family, MtpNames
+from nemo_rl_mg.models.mtp import mtp_mappings
 from nemo_rl_mg.models.source import Source
 
 
@@ -48,13 +49,21 @@ def open_bridge(config: ModelConfig, source: Source | None = None) -> AutoBridge
     return AutoBridge(pretrained)
 
 
-def conversion_tasks(bridge: AutoBridge, chunks: list[MegatronModule], family: Family) -> list[WeightConversionTask]:
+def conversion_tasks(
+    bridge: AutoBridge, chunks: list[MegatronModule], family: Family, mtp_names: MtpNames | None = None
+) -> list[WeightConversionTask]:
     """One for each of Megatron's parameters, on any pipeline stage."""
     family_bridge: Any = bridge._model_bridge  # a new one each time, so it is ours to change
-    if own_mappings := family.mappings():
-        bridge_registry = family_bridge.mapping_registry
-        # The first that matches a parameter counts.
-        family_bridge.mapping_registry = lambda: MegatronMappingRegistry(*own_mappings, *bridge_registry().mappings)
+    bridge_registry = family_bridge.mapping_registry
+
+    def mapping_registry() -> MegatronMappingRegistry:
+        mappings = [*family.mappings(), *bridge_registry().mappings]  # the first that matches a parameter counts
+        if mtp_names:
+            mappings += list(mtp_mappings(mtp_names, mappings))
+        return MegatronMappingRegistry(*mappings)
+
+    if family.is_tested:
+        family_bridge.mapping_registry = mapping_registry
     pretrained = bridge.hf_pretrained
     has_tensors = pretrained.model_name_or_path is not None
     try:

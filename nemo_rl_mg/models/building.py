@@ -15,6 +15,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.configs import ModelConfig
 from nemo_rl_mg.models.features import windows_of
 from nemo_rl_mg.models.fusions import fusions
+from nemo_rl_mg.models.mtp import MtpLayer
 from nemo_rl_mg.models.options import megatron_options, window_options
 from nemo_rl_mg.models.portable import specs
 from nemo_rl_mg.models.rope import rope_options, scale_rope
@@ -59,6 +60,8 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise InputError(f"Megatron refuses this model with these options: {error}") from error
 
+    if recipe.has_mtp and chunks[-1].post_process:
+        chunks[-1].draft = MtpLayer(chunks[-1], model_config.mtp_names)
     for chunk in chunks:
         if family.is_tested:
             scale_rope(chunk, hf_config)

@@ -9,7 +9,7 @@ from nemo_rl_mg.config.schema import Model
 from nemo_rl_mg.config.section import merged
 from nemo_rl_mg.errors import InputError, nearest
 from nemo_rl_mg.models import hub
-from nemo_rl_mg.models.families import Config, Family, family_of
+from nemo_rl_mg.models.families import Config, Family, MtpNames, family_of
 from nemo_rl_mg.models.shape import Shape
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ ROPE_KEYS = (
     "low_freq_factor",
     "high_freq_factor",
 )
+YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
 class ModelConfig:
@@ -57,6 +58,23 @@ class ModelConfig:
             return self.family.shape(self.values)
         except KeyError as error:
             raise InputError(f"model.name: its config.json has no {error.args[0]}.") from error
+
+    @property
+    def mtp_names(self) -> MtpNames:
+        assert self.family.mtp, "the resolver refuses that"
+        return self.family.mtp(self.values)
+
+    def for_vllm(self) -> Config:
+        """The text model's config.json, with what vLLM's models would miss."""
+        text = self.family.for_vllm | self.text
+        rope = self.values.get("rope_parameters")
+        if not (self.family.is_tested and rope):
+            return text
+        # Multimodal RoPE gives a token three positions. In text they are the same, which makes it ordinary RoPE.
+        rope = {key: value for key, value in rope.items() if not key.startswith("mrope_")}
+        if rope["rope_type"] == "yarn":
+            rope = YARN_DEFAULTS | rope
+        return {key: value for key, value in text.items() if key != "rope_scaling"} | {"rope_parameters": rope}
 
     def for_transformers(self) -> "PreTrainedConfig":
         """A new one, of the text model."""

@@ -73,6 +73,9 @@ def _share_out(holdings: list[Holdings], source: Source, piece_bytes: int) -> li
         stored_name = source.views[name].source
         plain_names[stored_name].append(name)
         tensors[stored_name] = TensorInfo(source.weights[stored_name].shape, info.dtype)
+    for copy, original in source.mtp_copies.items():
+        plain_names[copy].append(original)
+        tensors[copy] = trained[original]
     for name, weight in source.weights.items():
         if name not in tensors and name != source.spare_head:
             tensors[name] = TensorInfo(weight.shape, weight.dtype)
@@ -81,7 +84,7 @@ def _share_out(holdings: list[Holdings], source: Source, piece_bytes: int) -> li
     names_by_rank = [[name for of_file in files.values() for name in of_file] for files in files_by_rank]
     chains = []
     for rank, stored_names in enumerate(names_by_rank):
-        names = [name for stored_name in stored_names for name in plain_names[stored_name]]
+        names = dict.fromkeys(name for stored_name in stored_names for name in plain_names[stored_name])
         needs = [need for name in names for need in _in_pieces(name, trained[name], piece_bytes)]
         chains.append(Chain([rank], needs))
     plan = make_plan(holdings, chains, piece_bytes)
@@ -154,10 +157,15 @@ def _write_files(folder: Path, share: _Share, pieces: Iterator[Received], source
     file_of: dict[str, ShardFile] = {}
     for file_name, tensors in share.files.items():
         file_of |= dict.fromkeys(tensors, ShardFile(folder / file_name, tensors))
+    copy_of = {original: copy for copy, original in source.mtp_copies.items()}
     for name, _, matrices in pieces:
-        view = source.views[name]
-        for box, matrix in matrices.items():
-            _write_piece(file_of[view.source], view, box, matrix)
+        views = [source.views[name]]
+        if name in copy_of:
+            views.append(views[0]._replace(source=copy_of[name]))
+        for view in views:
+            if view.source in file_of:  # or another rank writes it
+                for box, matrix in matrices.items():
+                    _write_piece(file_of[view.source], view, box, matrix)
     for name in share.untrained:
         weight = source.weights[name]
         whole = Box.whole(weight.shape)

@@ -23,6 +23,7 @@ from torch import Tensor
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.kernels.ranks import Ranks
+from nemo_rl_mg.models.mtp import PREFIX as MTP_PREFIX
 from nemo_rl_mg.models.peft_folder import Factors
 from nemo_rl_mg.models.placements import Placements
 from nemo_rl_mg.resharding.slices import Box
@@ -189,6 +190,8 @@ def _target_modules(chunks: list[MegatronModule], targets: Sequence[str], device
 
 def _target_kind(module_name: str) -> str | None:
     """Which value of model.lora.targets stands for this module."""
+    if module_name.startswith(MTP_PREFIX):
+        return None
     for kind, endings in TARGETS.items():
         if module_name.endswith(endings):
             return "experts" if ".experts." in module_name else kind

@@ -24,7 +24,9 @@ from nemo_rl_mg.models.building import build_chunks
 from nemo_rl_mg.models.held_weights import HeldWeights
 from nemo_rl_mg.models.hollow import hollow_parameters
 from nemo_rl_mg.models.lora import Adapters
-from nemo_rl_mg.models.placements import ShardOf, is_of_policy, place_parameters, whole_shard, without_padding
+from nemo_rl_mg.models.mtp import PREFIX as MTP_PREFIX
+from nemo_rl_mg.models.mtp import MtpLayer
+from nemo_rl_mg.models.placements import ShardOf, is_exported, place_parameters, whole_shard, without_padding
 from nemo_rl_mg.models.portable.sparse_attention import Indexer
 from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.models.value_head import replace_output_layer
@@ -38,7 +40,7 @@ class Model:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         self._device = torch.device(recipe.cluster.device)
-        self.source = Source(recipe.model)
+        self.source = Source(recipe.model, recipe.has_mtp)
         self.shape = self.source.config.shape
         self.bridge = open_bridge(self.source.config, self.source)
         self.hf_config = self.bridge.hf_pretrained.config.get_text_config()
@@ -51,7 +53,7 @@ class Model:
         self.adapters: Adapters | None = None
 
         # A task maps one of Megatron's parameters to its plain tensors.
-        self._tasks = conversion_tasks(self.bridge, self.chunks, self.source.family)
+        self._tasks = conversion_tasks(self.bridge, self.chunks, self.source.family, self.source.mtp_names)
         self.placements = place_parameters(self.bridge, self._tasks, self.shape.vocab_size)
         self._replaced: set[str] = set()  # the folder's names for an output layer that a value head has replaced
 
@@ -80,6 +82,8 @@ class Model:
         for chunk in self.chunks:
             chunk.requires_grad_(is_trained_role)
         self._freeze(Indexer)  # it only chooses, so no gradient reaches it
+        if not self._recipe.model.train_mtp:
+            self._freeze(MtpLayer)
         if self._recipe.model.freeze_router:
             self._freeze(TopKRouter)
         if role == "critic":
@@ -110,7 +114,7 @@ class Model:
         return self._export(self._tasks, read)
 
     def sharded_weights(self) -> dict[int, dict[str, ShardedTensor | ShardedTensorFactory]]:
-        """For a checkpoint, by chunk and name. With LoRA, only those that learn.
+        """For a checkpoint, by chunk and name. With LoRA, only those that learn, and a draft layer only if it does.
 
         Tensors alone: Megatron would add objects that belong to one layout, or to Transformer Engine.
         """
@@ -119,7 +123,8 @@ class Model:
             tensors = {}
             for name, part in chunk.sharded_state_dict(metadata=checkpoint_metadata()).items():
                 is_tensor = isinstance(part, ShardedTensor | ShardedTensorFactory)
-                if is_tensor and (self.adapters is None or part.data.requires_grad):
+                is_frozen_draft = name.startswith(MTP_PREFIX) and not self._recipe.model.train_mtp
+                if is_tensor and not is_frozen_draft and (self.adapters is None or part.data.requires_grad):
                     tensors[name] = part
             by_chunk[index] = tensors
         return by_chunk
@@ -163,7 +168,7 @@ class Model:
             self.chunks, show_progress=False, conversion_tasks=reading, merge_adapter_weights=False
         )
         for name, tensor in weights:
-            if is_of_policy(name, self.hf_config):
+            if is_exported(name, self.hf_config):
                 yield name, without_padding(name, tensor, self.shape.vocab_size).detach()
 
 

@@ -14,6 +14,7 @@ DEFAULTS = {
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,
     "mtp_num_layers": None,
+    "mtp_hybrid_override_pattern": None,
     "moe_aux_loss_coeff": 0.0,
     "moe_z_loss_coeff": None,
     "moe_router_load_balancing_type": "none",

@@ -82,7 +82,7 @@ def place_parameters(bridge: AutoBridge, tasks: list[WeightConversionTask], voca
                 tensors = {
                     name: without_padding(name, tensor, vocab_size)
                     for name, tensor in exported.items()
-                    if is_of_policy(name, config)
+                    if is_exported(name, config)
                 }
                 parts = [part for name, tensor in tensors.items() for part in _parts(name, tensor, task.param_weight)]
             except NotASlice:
@@ -95,11 +95,11 @@ def place_parameters(bridge: AutoBridge, tasks: list[WeightConversionTask], voca
     return placements
 
 
-def is_of_policy(name: str, config: "PreTrainedConfig") -> bool:
+def is_exported(name: str, config: "PreTrainedConfig") -> bool:
     """The bridge also exports copies of the embedding, for a tied head and for draft layers."""
     if name == "lm_head.weight":
         return not config.tie_word_embeddings
-    return not is_draft(name, config.num_hidden_layers)
+    return not (is_draft(name, config.num_hidden_layers) and name.endswith(("embed_tokens.weight", "head.weight")))
 
 
 def without_padding(name: str, tensor: Tensor, vocab_size: int) -> Tensor:

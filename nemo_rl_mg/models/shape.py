@@ -11,6 +11,7 @@ class Shape:
     vocab_size: int
     max_tokens: int
     experts: int = 0
+    has_router_bias: bool = False  # which is added to the scores only for choosing experts
     is_hybrid: bool = False  # it has recurrent layers
     runs_on_cpu_vllm: bool = True
     # What each kind of parallelism must divide, by a name that a user can find in config.json.

@@ -30,10 +30,12 @@ COMPARED_BYTES = 16 << 20  # at a time, of the head and the embedding
 class Source:
     """It reads the files' headers only once it is asked for a tensor."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_mtp: bool = False) -> None:
         self._model = model
+        self.mtp_names = config_of(model).mtp_names if has_mtp else None
         self.folder = hub.fetch(model.name)
         self.family = config_of(model).family
+        self._layers = config_of(model).shape.layers
 
     @cached_property
     def config(self) -> ModelConfig:
@@ -51,12 +53,11 @@ class Source:
 
     @cached_property
     def views(self) -> dict[str, View]:
-        """The plain tensors of the policy. The rest are towers, draft layers, RoPE tables and a tied head's copy."""
-        layers = self.config.shape.layers
+        """The plain tensors that are imported. The rest are towers, draft layers, RoPE tables and a head's copy."""
         views = {
             name: view
             for name, view in self._all_views.items()
-            if not is_draft(name, layers) and not name.endswith(".inv_freq")
+            if self.is_imported(name) and not name.endswith(".inv_freq")
         }
         if self._is_tied and HEAD in views:
             head = views.pop(HEAD)
@@ -71,10 +72,27 @@ class Source:
             return self._all_views[HEAD].source
         return None
 
+    @property
+    def mtp_copies(self) -> dict[str, str]:
+        """The stored tensors of an imported draft layer that repeat plain ones, and which those are."""
+        copies = self.mtp_names.copies if self.mtp_names else {}
+        return {
+            self._all_views[copy].source: original
+            for copy, original in copies.items()
+            if copy in self._all_views and original in self.views
+        }
+
+    def is_imported(self, name: str) -> bool:
+        return not is_draft(name, self._layers) or bool(self.mtp_names and self.mtp_names.has(name))
+
     def check(self) -> None:
         """Refuses tensors that can't be read. The driver calls it, before any worker starts."""
         if not self.views:
             raise InputError(f"model.name: {self.folder} has no weights of a text model.")
+        if self.mtp_names and f"{self.mtp_names.projection}.weight" not in self.views:
+            raise InputError(
+                f"model.name has no multi-token prediction layer: {self.mtp_names.projection}.weight is missing."
+            )
 
     def file_of(self, name: str) -> Path:
         """Of a plain tensor."""
@@ -106,7 +124,7 @@ class Source:
 
     def text_folder(self) -> Path:
         """Has the text model's config.json alone, for vLLM. Its path is part of the key of vLLM's compile cache."""
-        text = json.dumps(_without_mrope(self.config.text), indent=2)
+        text = json.dumps(self.config.for_vllm(), indent=2)
 
         def write(folder: Path) -> None:
             (folder / "config.json").write_text(text)
@@ -189,11 +207,3 @@ class Reader:
             self._files[file] = self._exits.enter_context(safe_open(file, "pt"))
         tensor: Tensor = self._files[file].get_tensor(stored_name)
         return tensor
-
-
-def _without_mrope(text: dict[str, Any]) -> dict[str, Any]:
-    """Multimodal RoPE gives a token three positions. In text they are the same, which makes it ordinary RoPE."""
-    rope = text.get("rope_parameters")
-    if not rope:
-        return text
-    return text | {"rope_parameters": {key: value for key, value in rope.items() if not key.startswith("mrope_")}}

@@ -5,6 +5,7 @@ import math
 import torch
 
 from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.models.names import is_draft
 from nemo_rl_mg.policy.microbatch import Microbatch
 
 # Dense bfloat16, from the makers' data sheets. The first name that matches counts.
@@ -23,7 +24,7 @@ PEAK_TERAFLOPS = {
 
 
 class FlopsCounter:
-    """Counts the matrix products of one forward and one backward pass. Scans and recomputation don't count."""
+    """Counts the matrix products of one forward and one backward pass. Scans, drafts and recomputation don't."""
 
     def __init__(self, model: Model) -> None:
         shapes = {name: view.shape for name, view in model.source.views.items()}
@@ -32,6 +33,8 @@ class FlopsCounter:
         matrix_sizes: list[float] = []
         attention_width = 0  # heads × head size, summed over the layers
         for name, shape in shapes.items():
+            if is_draft(name, model.shape.layers):
+                continue
             if ".layers." in name and len(shape) > 1:
                 share = active_share if ".experts." in name else 1
                 matrix_sizes.append(math.prod(shape) * share)

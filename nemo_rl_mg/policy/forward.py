@@ -16,6 +16,7 @@ from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.models.value_head import ValueHead
 from nemo_rl_mg.policy.messages import ScoringOptions
 from nemo_rl_mg.policy.microbatch import Microbatch
+from nemo_rl_mg.policy.mtp_loss import MtpLoss
 from nemo_rl_mg.policy.routers import Routers
 from nemo_rl_mg.progress import mark_progress
 from nemo_rl_mg.scores import CriticValues, Scores
@@ -31,14 +32,28 @@ def run_schedule[Result](
     microbatches: list[Microbatch],
     loss_function: LossFunction[Result],
     scoring: ScoringOptions,
+    mtp_loss: MtpLoss | None = None,
 ) -> list[Result]:
     """What `loss_function` handed back for each micro-batch, or nothing before the last pipeline stage.
 
     Goes backward too if gradients are enabled.
     """
+    mtp_losses: dict[Microbatch, Tensor] = {}  # from a micro-batch's forward pass, until its loss
+
+    def process_output(
+        microbatch: Microbatch, hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: object
+    ) -> Output:
+        """Stands in for the output layer. `output_weight` is the embedding's, if the two are tied."""
+        wait_for_parameters(output_layer)
+        weight = output_layer.weight if output_weight is None else output_weight
+        if mtp_loss:
+            mtp_losses[microbatch] = mtp_loss(microbatch, hidden_states, weight)
+        return _output_of(microbatch, scoring, hidden_states, output_layer, weight)
 
     def megatron_loss(microbatch: Microbatch, output: Output) -> tuple[Tensor, Tensor, Result]:
         loss, result = loss_function(output, microbatch.batch)
+        if mtp_loss:
+            loss = loss + mtp_losses.pop(microbatch)
         token_count = torch.zeros((), dtype=torch.int)  # for Megatron to divide by, which is not used
         return loss, token_count, result
 
@@ -46,7 +61,7 @@ def run_schedule[Result](
         """Gives hidden states for the next stage, or the last stage's output. Only that stage calls the loss."""
         microbatch = next(queue)
         mark_progress()
-        options: dict[str, object] = {"output_processor": partial(_output_of, microbatch, scoring)}
+        options: dict[str, object] = {"output_processor": partial(process_output, microbatch)}
         if microbatch.packed_seq_params is not None:
             options["packed_seq_params"] = microbatch.packed_seq_params
         attention_mask = None  # causal
@@ -70,18 +85,9 @@ def run_schedule[Result](
 
 
 def _output_of(
-    microbatch: Microbatch,
-    scoring: ScoringOptions,
-    hidden_states: Tensor,
-    output_layer: Any,
-    output_weight: Tensor | None,
-    **_: object,
+    microbatch: Microbatch, scoring: ScoringOptions, hidden_states: Tensor, output_layer: Any, weight: Tensor
 ) -> Output:
-    """Stands in for the output layer. Every rank of the last stage gets the output for all the response tokens.
-
-    `hidden_states` is [T, B, H]. `output_weight` is the embedding's, if the two are tied.
-    """
-    wait_for_parameters(output_layer)
+    """Every rank of the last stage gets the output for all the response tokens. `hidden_states` is [T, B, H]."""
     if output_layer.sequence_parallel:
         # The kernel sums the gradient over the ranks, for the scored tokens alone.
         hidden_states = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
@@ -91,7 +97,6 @@ def _output_of(
     if isinstance(output_layer, ValueHead):
         output = CriticValues(output_layer(hidden))
     else:
-        weight = output_layer.weight if output_weight is None else output_weight
         output = _score(microbatch, scoring, hidden, weight)
 
     if parallel_state.get_context_parallel_world_size() == 1:

@@ -60,7 +60,7 @@ class Policy:
 
         with ExitStack() as exits:
             if cluster is None:
-                Source(recipe.model).check()
+                Source(recipe.model, recipe.has_mtp).check()
                 ends_ray = not ray.is_initialized()
                 cluster = exits.enter_context(Cluster(recipe))
                 if ends_ray:

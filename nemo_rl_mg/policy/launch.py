@@ -55,7 +55,7 @@ def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None
             mapped = torch.from_file(str(file), shared=True, size=parameter.numel(), dtype=parameter.dtype)
             parameter.data = mapped.view_as(parameter)
             file.unlink()
-        if recipe.model.lora:
+        if recipe.model.lora or (recipe.has_mtp and not recipe.model.train_mtp):  # the checkpoint lacks some weights
             model.import_weights()
             model.set_trainable_parameters()
         model.restore(checkpoint.read(saved, {"model": model.sharded_weights()})["model"])

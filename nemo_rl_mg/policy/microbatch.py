@@ -61,6 +61,16 @@ class HostRoutes:
         return torch.cat([routes, padding])[self.token_at]
 
 
+@dataclass(frozen=True)
+class Drafts:
+    """What the multi-token prediction layer needs. This rank drafts d of the response tokens."""
+
+    next_tokens: Tensor  # [T, B]: the token after each input
+    scored: Tensor  # [d]: which of the flattened [T, B] places are two before a response token...
+    targets: Tensor  # [d]: ...that token...
+    loss_weights: Tensor  # [d]: ...and its weight
+
+
 @dataclass(frozen=True, eq=False)
 class Microbatch:
     """B rows, of which this context-parallel rank has T tokens each. Packed sequences are one row.
@@ -76,6 +86,7 @@ class Microbatch:
     targets: Tensor  # [r]: ...that token...
     response_indices: Tensor  # [r]: ...and its index among the R
     routes: HostRoutes | None
+    drafts: Drafts | None  # only in an update
     packed_seq_params: "PackedSeqParams | None"
     # On all context-parallel ranks together, without padding:
     computed_tokens: int
@@ -129,7 +140,7 @@ def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: tor
     # Choose the places that this rank computes. A recipe never shares prompts under context parallelism.
     prefixes = None
     if recipe.train.share_prompts and len(batch):
-        prefixes = prefixes_to_skip(batch, token_multiple(recipe))
+        prefixes = prefixes_to_skip(batch, token_multiple(recipe), looks_ahead=recipe.model.train_mtp)
     if prefixes is None:
         originals = places
         local_places = context_indices(bounds, recipe.parallel.context, context_rank)
@@ -164,6 +175,10 @@ def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: tor
     if batch.unjoined_routes is not None:
         routes = HostRoutes(batch.unjoined_routes, token_at[local_places.T])
 
+    drafts = None
+    if recipe.model.train_mtp and ("loss_weights" in batch or not len(batch)):
+        drafts = _drafts(batch, token_at[local_places.T], hidden_state_at, place_of_token, device)
+
     return Microbatch(
         batch=batch.to(device),
         tokens=_take_tokens(batch.tokens, token_at[local_places]).to(device),
@@ -173,10 +188,24 @@ def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: tor
         targets=batch.tokens[batch.is_response][response_indices].to(device),
         response_indices=response_indices.to(device),
         routes=routes,
+        drafts=drafts,
         packed_seq_params=pack,
         computed_tokens=int(is_computed.sum()),
         attention_pairs=int((positions + 1)[is_computed].sum()),
     )
+
+
+def _drafts(
+    batch: Batch, token_at: Tensor, hidden_state_at: Tensor, place_of_token: Tensor, device: torch.device
+) -> Drafts:
+    """`token_at` is [T, B], of this rank's places."""
+    next_tokens = _take_tokens(batch.tokens, torch.where(token_at >= 0, token_at + 1, -1))
+    has_room = ragged_offsets(batch.lengths)[batch.is_response] >= 2  # for a draft, within its own sequence
+    drafters = hidden_state_at[(place_of_token[batch.is_response] - 2).clamp(min=0)]
+    is_own = has_room & (drafters >= 0)
+    weights = batch["loss_weights"] if len(batch) else torch.zeros(0)
+    fields = next_tokens, drafters[is_own], batch.tokens[batch.is_response][is_own], weights[is_own]
+    return Drafts(*(field.to(device) for field in fields))
 
 
 def _padded_lengths(batch: Batch, recipe: ResolvedRecipe) -> Tensor:

@@ -1,5 +1,6 @@
 """Megatron's DDP, distributed optimizer and learning-rate schedule, around a model."""
 
+import itertools
 import math
 import sys
 from collections import defaultdict
@@ -32,6 +33,7 @@ class Optimizer:
     def __init__(self, model: Model, recipe: ResolvedRecipe, device: torch.device) -> None:
         self.model = model
         self.options = recipe.optimizer
+        self._trains_mtp = recipe.model.train_mtp
         replicas = recipe.data_parallel * recipe.parallel.context
         self.overlaps = recipe.parallel.overlap_communication and replicas > 1
         self.chunks = self._wrap(model, device)
@@ -61,9 +63,11 @@ class Optimizer:
         with self._host.gradients_on_device() if self._host else nullcontext():
             self.megatron.prepare_grads()
             norm = self.megatron.get_grad_norm()
-            is_finite = math.isfinite(norm)
+            # The draft layer's gradient has a norm of its own, so that it never changes how the policy's is clipped.
+            norms = {None: norm} | (self.megatron._compute_grad_norms_by_group() if self._trains_mtp else {})
+            is_finite = all(map(math.isfinite, norms.values()))
             if is_finite and self.options.max_grad_norm:
-                self._clip_gradients(norm)
+                self._clip_gradients(norms)
         if is_finite:
             self.megatron.step_with_ready_grads()
         if self._host:
@@ -157,9 +161,10 @@ class Optimizer:
         self._is_gathered = False
         self.finish_parameter_sync()
 
-    def _clip_gradients(self, norm: float) -> None:
-        for part in self.parts:
-            parameters = part.get_parameters()
+    def _clip_gradients(self, norms: dict[str | None, float]) -> None:
+        """`norms` are by Megatron's `grad_norm_group`."""
+        for part, (group, norm) in itertools.product(self.parts, norms.items()):
+            parameters = [one for one in part.get_parameters() if getattr(one, "grad_norm_group", None) == group]
             if parameters:
                 clip_grad_by_total_norm_fp32(parameters, self.options.max_grad_norm, norm)
 

@@ -61,7 +61,7 @@ def shared_prompts(batch: Batch) -> SharedPrefixes:
     return SharedPrefixes(leaders, lengths.index_fill(0, differing_sequences, 0))
 
 
-def prefixes_to_skip(batch: Batch, multiple: int) -> SharedPrefixes | None:
+def prefixes_to_skip(batch: Batch, multiple: int, looks_ahead: bool = False) -> SharedPrefixes | None:
     """The tokens that a micro-batch leaves to their leaders to compute, or None if there are none.
 
     `multiple` divides their total, so that it still divides the tokens that remain. With a multiple of 4:
@@ -73,6 +73,8 @@ def prefixes_to_skip(batch: Batch, multiple: int) -> SharedPrefixes | None:
         lengths          0 3 3 2
     """
     leaders, lengths = shared_prompts(batch)
+    if looks_ahead:  # a draft layer gets the next token too, and after a prompt's last that is each sample's own
+        lengths = lengths - 1
     # A sequence's last token is no input, and it must keep one input as its query.
     lengths = lengths.minimum(batch.lengths - 2).clamp(min=0)
     is_leader = leaders == torch.arange(len(batch))

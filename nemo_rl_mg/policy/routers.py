@@ -1,4 +1,4 @@
-"""The routers of MoE layers: replaying the generator's choices, the experts' load, and the loss that evens it out."""
+"""The routers of MoE layers: replaying the generator's choices, the experts' load, and what evens it out."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Routers:
     def __init__(self, model: Model, device: torch.device) -> None:
         self.modules: list[TopKRouter] = []
         for chunk in model.chunks:
-            self.modules += [module for module in chunk.modules() if isinstance(module, TopKRouter)]
+            self.modules += [module for module in chunk.decoder.modules() if isinstance(module, TopKRouter)]
         self.experts = model.config.num_moe_experts if model.shape.experts else 0
         # [2, layers, experts]: over this rank's tokens in this pass, each expert's routes and its summed scores.
         self._sums = torch.zeros(2, model.shape.layers, self.experts, dtype=torch.float64, device=device)
@@ -75,6 +75,17 @@ class Routers:
         for router in self.modules:
             if router.router_replay is not None:
                 router.router_replay.target_topk_idx = None
+
+    def biases(self) -> list[Tensor]:
+        return [router.expert_bias for router in self.modules]
+
+    @torch.no_grad()
+    def update_biases(self, rate: float) -> None:
+        """DeepSeek-V3's balancing, by the last pass. Megatron's own counts padding, and a shared prompt only once."""
+        routes, _ = self._totals()
+        directions = (routes.sum(1, keepdim=True) - routes * self.experts).sign()  # of whole numbers, so exact
+        for router in self.modules:
+            router.expert_bias += rate * directions[router.layer_number - 1].float()
 
     def metrics(self) -> dict[str, float]:
         if not self.experts:

@@ -23,6 +23,7 @@ from nemo_rl_mg.policy.flops import FlopsCounter, peak_flops
 from nemo_rl_mg.policy.forward import LossFunction, Output, run_schedule
 from nemo_rl_mg.policy.messages import CriticLoss, LayerOutput, Loss, Part, ScoringOptions, Shard, UpdateResult
 from nemo_rl_mg.policy.microbatch import Microbatch, lay_out
+from nemo_rl_mg.policy.mtp_loss import MtpLoss
 from nemo_rl_mg.policy.offload import Offload
 from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
@@ -52,6 +53,9 @@ class PolicyWorker:
         self.routers = Routers(self.model, self.device)
         if recipe.train.share_prompts:
             install_prompt_sharing(self.model.chunks)
+        self._mtp_loss = None
+        if recipe.model.train_mtp:
+            self._mtp_loss = MtpLoss(self.model, recipe.generation.temperature, self.device)
         self._flops = FlopsCounter(self.model)
 
         optimizer_class = ShardedOptimizer if recipe.parallel.fully_sharded else Optimizer
@@ -59,7 +63,9 @@ class PolicyWorker:
         # With LoRA, the reference is the model without its adapters, and needs no copy.
         self._reference: Reference | None = None
         if recipe.algorithm.kl_coef and not self.model.adapters:
-            self._reference = Reference(self.optimizer)
+            self._reference = Reference(
+                self.optimizer, self.routers.biases() if recipe.model.router_bias_update_rate else []
+            )
         self._offload = Offload(self.optimizer, self.device)
         self._saver = checkpoint.Saver(self.optimizer)
 
@@ -96,6 +102,10 @@ class PolicyWorker:
         metrics: dict[str, float] = {}
         if step:
             metrics |= self.optimizer.step()
+            if self.recipe.model.router_bias_update_rate and not metrics["skipped_updates"]:
+                self.routers.update_biases(self.recipe.model.router_bias_update_rate)
+            if self._mtp_loss:
+                metrics |= self._mtp_loss.finish_update()
         else:
             self.optimizer.finish_parameter_sync()
         metrics |= self.routers.metrics()
@@ -111,7 +121,11 @@ class PolicyWorker:
                 self._run(microbatches, _no_loss, {})
 
         self.optimizer.zero_gradients()
-        results = self._run(microbatches, partial(_weighted_loss, loss), scoring, aux_loss_coef)
+        mtp_loss = self._mtp_loss if torch.is_grad_enabled() else None
+        if mtp_loss:
+            self.optimizer.finish_parameter_sync()
+            mtp_loss.start_update()
+        results = self._run(microbatches, partial(_weighted_loss, loss), scoring, aux_loss_coef, mtp_loss)
 
         # They stay tensors until the end, since reading one waits for the device.
         sums: dict[str, Tensor | float] = dict(self._flops.count(microbatches))
@@ -209,6 +223,7 @@ class PolicyWorker:
         loss_function: LossFunction[Result],
         scoring: ScoringOptions,
         aux_loss_coef: float = 0,
+        mtp_loss: MtpLoss | None = None,
     ) -> list[Result]:
         options = ScoringOptions(
             temperature=self.recipe.generation.temperature,
@@ -220,7 +235,7 @@ class PolicyWorker:
         options.update(scoring)
         self.routers.reset(aux_loss_coef)
         try:
-            return run_schedule(self.optimizer.chunks, self.routers, microbatches, loss_function, options)
+            return run_schedule(self.optimizer.chunks, self.routers, microbatches, loss_function, options, mtp_loss)
         finally:
             self.routers.release_microbatches()
 

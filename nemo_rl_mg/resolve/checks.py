@@ -4,7 +4,7 @@ import logging
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.configs import config_of, shape_of
+from nemo_rl_mg.models.configs import ModelConfig, config_of, shape_of
 from nemo_rl_mg.models.families import tested_families
 from nemo_rl_mg.models.features import windows_of
 from nemo_rl_mg.models.fp8 import check_fp8
@@ -16,6 +16,7 @@ def check_settings(recipe: ResolvedRecipe) -> None:
     _check_family(recipe)
     check_fp8(recipe, recipe.model.uses_transformer_engine)
     _check_lora(recipe)
+    _check_moe_training(recipe)
     _check_generation(recipe)
     if recipe.train.share_prompts and not can_share_prompts(recipe):
         raise InputError("train.share_prompts needs train.packing and parallel.context=1. Set it to auto.")
@@ -60,6 +61,38 @@ def _check_lora(recipe: ResolvedRecipe) -> None:
             raise InputError(f"model.lora.targets has experts, which can't have adapters with {obstacle}.")
 
 
+def _check_moe_training(recipe: ResolvedRecipe) -> None:
+    model = recipe.model
+    config = config_of(model)
+    for key in ("router_bias_update_rate", "train_mtp"):
+        if model.lora and getattr(model, key):
+            raise InputError(f"model.{key} can't be used with model.lora, which leaves the model's own weights alone.")
+    if model.router_bias_update_rate and not config.shape.has_router_bias:
+        raise InputError(
+            "model.router_bias_update_rate needs routers with a bias, which this model lacks. "
+            "Use model.router_aux_loss_coef."
+        )
+    if recipe.has_mtp and config.family.mtp is None:
+        raise InputError(
+            "model.train_mtp and drafts by mtp need a multi-token prediction layer, "
+            f"and none of {config.whole.get('model_type')} models can be imported."
+        )
+
+
+def _check_vllm_model(config: ModelConfig) -> None:
+    if len(set(windows_of(config))) > 1 and not config.family.vllm_has_windows_by_layer:
+        raise InputError(
+            "model.name has a sliding window in only some layers, which vLLM's model of this family ignores. "
+            "Set generation.backend=transformers, or give every layer the same window in model.config_overrides."
+        )
+    rope_type = (config.values.get("rope_parameters") or {}).get("rope_type", "default")
+    if config.family.is_tested and rope_type not in config.family.vllm_rope_types:
+        raise InputError(
+            f"model.name has {rope_type} RoPE scaling, which vLLM's model of this family lacks. "
+            "Set generation.backend=transformers, or take yarn."
+        )
+
+
 def _check_generation(recipe: ResolvedRecipe) -> None:
     generation = recipe.generation
     needs_vllm = generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
@@ -67,18 +100,8 @@ def _check_generation(recipe: ResolvedRecipe) -> None:
         raise InputError(
             "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
         )
-    config = config_of(recipe.model)
-    has_mixed_windows = len(set(windows_of(config))) > 1
-    if (
-        recipe.generates
-        and generation.backend == "vllm"
-        and has_mixed_windows
-        and not config.family.vllm_has_windows_by_layer
-    ):
-        raise InputError(
-            "model.name has a sliding window in only some layers, which vLLM's model of this family ignores. "
-            "Set generation.backend=transformers, or give every layer the same window in model.config_overrides."
-        )
+    if recipe.generates and generation.backend == "vllm":
+        _check_vllm_model(config_of(recipe.model))
     has_routes = recipe.generates and generation.backend == "vllm" and shape_of(recipe).experts > 0
     if generation.replay_routes and not has_routes:
         raise InputError("generation.replay_routes needs an MoE and generation.backend=vllm. Set it to auto.")

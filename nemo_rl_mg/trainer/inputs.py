@@ -118,8 +118,10 @@ def _identity(roles: dict[Role, ResolvedRecipe], train_rows: Dataset) -> dict[st
         if model.lora:
             adapters = f"rank {model.lora.rank}, scale {model.lora.scale:g}, on {', '.join(sorted(model.lora.targets))}"
         with error_context(role):
-            Source(model).check()
+            Source(model, own_recipe.has_mtp).check()
             identity[f"{section}.name"] = hub.identity(model.name)
         identity[f"{section}.freeze_router"] = model.freeze_router
         identity[f"{section}.lora"] = adapters
+    if recipe.model.train_mtp:
+        identity["model.train_mtp"] = True
     return identity

@@ -41,6 +41,23 @@ class Small:
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """The plain names of the modules of a model's first multi-token prediction layer."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    blocks: tuple[str, ...]
+    final_norm: str
+    kinds: tuple[str, ...] = ("last",)  # of the blocks: as the model's last layer, or a hybrid's attention, moe or mlp
+    copies: dict[str, str] = field(default_factory=dict)  # tensors that repeat the policy's, and which those are
+
+    def has(self, name: str) -> bool:
+        modules = self.embedding_norm, self.hidden_norm, self.projection, self.final_norm, *self.blocks
+        return name.startswith(tuple(f"{module}." for module in modules)) and name not in self.copies
+
+
+@dataclass(frozen=True)
 class Family:
     model_types: dict[str, str]
     """Each `model_type` that it is published with, and that of its text model in `transformers`."""
@@ -63,6 +80,7 @@ class Family:
     """How the stored names start of the tensors that are no part of the text model. They are exported as they came."""
     module_names: dict[str, str] = field(default_factory=dict)
     """Parts of plain names, and what `transformers` calls them once it has loaded the model. PEFT needs those."""
+    mtp: Callable[[Config], MtpNames] | None = None
 
     # The trainer.
     for_bridge: Config = field(default_factory=dict)
@@ -82,6 +100,9 @@ class Family:
     """Causal, and nothing more. The `transformers` engine can then hold a prompt's keys once for all its samples."""
     has_embeddings_on_every_engine_stage: bool = False
     """vLLM's model builds the embedding and the output layer on every pipeline stage, though it uses each on one."""
+    for_vllm: Config = field(default_factory=dict)
+    """What `transformers` takes for granted, and vLLM must find in the config."""
+    vllm_rope_types: tuple[str, ...] = ("default", "linear", "yarn", "llama3")
     vllm_has_windows_by_layer: bool = False
     load_into_vllm: Callable[[Any, Weights], Weights] = lambda model, weights: weights
     """Loads the plain tensors that vLLM's model does not know, and passes on the others."""

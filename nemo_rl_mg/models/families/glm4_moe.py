@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_mg.models.families import Config, Family
+from nemo_rl_mg.models.families import Config, Family, deepseek_v3
 from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 if TYPE_CHECKING:
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 def shape(config: Config) -> Shape:
     common = transformer_shape(config)
-    return replace(common, by_tensor=common.by_tensor | sizes(config, "moe_intermediate_size"))  # a shared expert's
+    shared_expert = sizes(config, "moe_intermediate_size")
+    return replace(common, has_router_bias=True, by_tensor=common.by_tensor | shared_expert)
 
 
 def mappings() -> list[Any]:
@@ -25,4 +26,4 @@ def megatron_options(config: "PreTrainedConfig") -> dict[str, Any]:
     return {"moe_shared_expert_intermediate_size": config.moe_intermediate_size * config.n_shared_experts}
 
 
-FAMILY = Family({"glm4_moe": "glm4_moe"}, shape, mappings=mappings, megatron=megatron_options)
+FAMILY = Family({"glm4_moe": "glm4_moe"}, shape, mtp=deepseek_v3.mtp, mappings=mappings, megatron=megatron_options)

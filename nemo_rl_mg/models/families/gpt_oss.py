@@ -23,6 +23,7 @@ EXPERT = re.compile(r"model\.layers\.(\d+)\.mlp\.experts\.(\d+)\.(gate|up|down)_
 def shape(config: Config) -> Shape:
     return replace(
         transformer_shape(config),
+        runs_on_cpu_vllm=False,  # in float32
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads"),
         by_expert_tensor={"the slices that Megatron can cut of an expert with biases": 1},
     )

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def shape(config: Config) -> Shape:
     return replace(
         transformer_shape(config),
+        has_router_bias=True,
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads"),
         by_expert_tensor=sizes(config, "intermediate_size"),
     )
@@ -67,4 +68,5 @@ FAMILY = Family(
     mappings=mappings,
     megatron=megatron_options,
     attention_parts=attention_parts,
+    for_vllm={"scoring_func": "sigmoid", "use_routing_bias": True},
 )

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_mg.models.families import Family, Small
+from nemo_rl_mg.models.families import Family, MtpNames, Small
 from nemo_rl_mg.models.shape import Shape, sizes, transformer_shape
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ def megatron_options(config: "PreTrainedConfig") -> dict[str, Any]:
     return {"linear_attention_freq": pattern}
 
 
+MTP = MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", ("mtp.layers.0",), "mtp.norm")
+
 FAMILY = Family(
     {"qwen3_next": "qwen3_next"},
     shape,
@@ -32,6 +34,7 @@ FAMILY = Family(
         widths={"shared_expert_intermediate_size": 32},
         head_sizes={"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     ),
+    mtp=lambda config: MTP,
     megatron=megatron_options,
     has_embeddings_on_every_engine_stage=True,
 )
