@@ -4,7 +4,9 @@ import pytest
 
 from nemo_rl_mg.config import bundled_recipes, load_recipe
 from nemo_rl_mg.config.keys import keys
+from nemo_rl_mg.models import families
 from tests.support.pages import DOCS, PAGES
+from tests.support.sweep import stored_rows
 
 FILES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
@@ -12,6 +14,12 @@ FILES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 @pytest.mark.parametrize("name", PAGES)
 def test_a_generated_page_is_up_to_date(name):
     assert (DOCS / name).read_text() == PAGES[name](), "Run tools/write-docs."
+
+
+@pytest.mark.parametrize("model_type", families.tested_families())
+def test_the_table_of_families_has_each_tested_one_and_it_agrees(model_type):
+    verdicts = {row["verdict"] for row in stored_rows() if row["model_type"] == model_type}
+    assert verdicts == {"agrees"}, f"Run tools/sweep-families {model_type}."
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)

@@ -87,6 +87,21 @@ def rehearse(
 
 
 @app.command()
+def check_model(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub id. Only its config.json is read.")],
+    overrides: Overrides = None,
+) -> None:
+    """Hold the trainer to transformers, on a small random model with this one's config."""
+    with upstream_output_to(Path(os.devnull)):
+        from nemo_rl_mg.commands.check_model.check import check_model
+
+        verdict = check_model(model, overrides or ())
+    print(verdict)
+    if verdict.kind != "agrees":
+        raise typer.Exit(2 if verdict.kind == "refused" else 1)
+
+
+@app.command()
 def submit(
     recipe: RecipeName,
     overrides: Overrides = None,

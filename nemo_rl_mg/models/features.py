@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models import untested
 from nemo_rl_mg.models.configs import ModelConfig
 from nemo_rl_mg.models.families import Config
 from nemo_rl_mg.models.quantisation import check_quantisation
@@ -24,7 +25,11 @@ TESTED_FAMILY: dict[str, tuple[Any, ...]] = {
 def check_features(config: ModelConfig) -> None:
     family = config.family
     values = _flattened(config.values)
-    allows = ANY_FAMILY | TESTED_FAMILY | family.allows if family.is_tested else ANY_FAMILY
+    if family.is_tested:
+        allows = ANY_FAMILY | TESTED_FAMILY | family.allows
+    else:
+        untested.check_architecture(config.text)
+        allows = ANY_FAMILY | untested.ALLOWS.get(config.text["model_type"], {})
     for key, allowed in allows.items():
         value = values.get(key)
         if value is not None and value not in allowed:

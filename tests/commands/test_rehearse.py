@@ -16,7 +16,7 @@ from tests.support.models import MODELS
 from tests.support.shapes import write_shape
 
 QUICK = "grpo-small-hybrid-cpu"
-UNTESTED = {"model_type": "novel", "num_hidden_layers": 2}
+UNTESTED = {"model_type": "olmoe", "architectures": ["OlmoeForCausalLM"], "num_hidden_layers": 2}
 
 
 @pytest.mark.parametrize(

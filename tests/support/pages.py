@@ -1,10 +1,15 @@
 """The pages of docs/ that tools/write-docs generates."""
 
+import json
 from pathlib import Path
 
+from nemo_rl_mg.commands.check_model.check import KEYS
 from nemo_rl_mg.config.keys import reference_page
+from nemo_rl_mg.models import untested
+from nemo_rl_mg.models.families import tested_families
 from tests.support.layouts import BFLOAT16_GRADIENTS, BFLOAT16_LOGPROBS, LAYOUTS, MACHINES, applies, is_quick
 from tests.support.models import MODELS
+from tests.support.sweep import stored_rows
 
 DOCS = Path(__file__).parents[2] / "docs"
 INTRODUCTION = f"""\
@@ -27,6 +32,22 @@ No cell has run on a real GPU. [The simulated one](gpus.md#the-simulated-gpu) ha
 """
 
 
+def families_page():
+    rows = [["Architecture", "`model_type`", "Tested family", "Verdict"], ["---"] * 4]
+    for row in stored_rows():
+        model_type = row["model_type"]
+        verdict = f"{row['verdict']}: {row['reason']}" if row["reason"] else row["verdict"]
+        is_tested = model_type in tested_families()
+        rows.append([row["architecture"], f"`{model_type}`", "yes" if is_tested else "no", verdict])
+
+    allows = [["`model_type`", "Key", "Values"], ["---"] * 3]
+    for model_type, by_key in untested.ALLOWS.items():
+        for key, values in by_key.items():
+            allows.append([f"`{model_type}`", f"`{key}`", ", ".join(map(json.dumps, values)) or "null"])
+    template = Path(__file__).with_name("families_page.md").read_text()
+    return template.format(table=markdown(rows), allows=markdown(allows), keys=", ".join(f"`{key}`" for key in KEYS))
+
+
 def layouts_page():
     return INTRODUCTION + "".join(f"\n## {machine[0].upper()}{machine[1:]}\n\n{table(machine)}" for machine in MACHINES)
 
@@ -37,10 +58,14 @@ def table(machine):
 
     rows = [[name, *(cell(family, name) for family in MODELS)] for name in LAYOUTS]
     rows = [["Layout", *MODELS], ["---"] * (len(MODELS) + 1), *(row for row in rows if set(row[1:]) != {"–"})]
+    return markdown(rows)
+
+
+def markdown(rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-PAGES = {"recipe-keys.md": reference_page, "tested-layouts.md": layouts_page}
+PAGES = {"families.md": families_page, "recipe-keys.md": reference_page, "tested-layouts.md": layouts_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

@@ -52,12 +52,15 @@ BEYOND_THE_SIMULATION = (
 
 def small_config(config: dict[str, Any], machine: Machine = CPU) -> dict[str, Any]:
     """Of a text model. The vocabulary stays, for the real tokenizer."""
-    limits = COMMON | family_of(config).small
+    family = family_of(config)
+    limits = COMMON | family.small
     config = {key: value for key, value in config.items() if key not in ("random_weights", *limits.derived)}
     small = dict(config)
     for key, most in _size_limits(limits, machine).items():
         if config.get(key):
             small[key] = min(config[key], most)
+    if family.is_tested and not family.has_windows:  # it has no effect, and a short one would be refused
+        small.pop("sliding_window", None)
     has_grouped_queries = config.get("num_key_value_heads") != config["num_attention_heads"]
     if not has_grouped_queries:
         small["num_key_value_heads"] = small["num_attention_heads"]
