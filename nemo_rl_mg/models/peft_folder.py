@@ -23,9 +23,14 @@ EXPERT_PROJECTION = re.compile(r"(?P<layer>.+\.experts)\.(?P<number>\d+)\.(?P<pr
 
 
 def write_adapter(folder: Path, factors: Factors, model: Model) -> None:
-    family = config_of(model).family
-    modules, expert_layers = _split_off_experts(factors, family)
+    config = config_of(model)
+    family = config.family
+    # With a tower, `transformers` has the text model one level down.
+    text_model = "model.language_model." if family.is_tested and "text_config" in config.whole else "model."
+    modules, expert_layers = _split_off_experts(factors, family, text_model)
     target_modules = {".".join(name.split(".")[-2:]) for name in modules}  # such as self_attn.q_proj
+    if text_model != "model.":  # the tower may have modules of those names too
+        target_modules = set(modules)
     target_parameters = None
     # transformers stacks a layer's experts in two parameters. PEFT wraps the first, and then that for the second.
     for name, experts in expert_layers.items():
@@ -37,7 +42,7 @@ def write_adapter(folder: Path, factors: Factors, model: Model) -> None:
     _write_config(folder, model, sorted(target_modules), target_parameters)
 
 
-def _split_off_experts(factors: Factors, family: Family) -> tuple[Factors, dict[str, Experts]]:
+def _split_off_experts(factors: Factors, family: Family, text_model: str) -> tuple[Factors, dict[str, Experts]]:
     """Both by the names of transformers' modules."""
     modules: Factors = {}
     expert_layers: dict[str, Experts] = defaultdict(lambda: defaultdict(dict))
@@ -45,6 +50,7 @@ def _split_off_experts(factors: Factors, family: Family) -> tuple[Factors, dict[
         name = weight_name.removesuffix(".weight")
         for plain, loaded in family.module_names.items():
             name = name.replace(plain, loaded)
+        name = text_model + name.removeprefix("model.")
         if expert := EXPERT_PROJECTION.fullmatch(name):
             experts = expert_layers[expert["layer"]]
             experts[int(expert["number"])][f"{expert['projection']}.weight"] = pair

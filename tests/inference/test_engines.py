@@ -22,6 +22,7 @@ from nemo_rl_mg.weight_sync.receiver import load_buckets
 from tests.support import engines, oracle
 from tests.support.engines import decode, generate, joined, scored, sync, worker_for
 from tests.support.models import MODELS
+from tests.support.mtp import WithMtp
 from tests.support.workers import on_ranks, recipe_for
 
 PROMPTS = [[7, 8, 9]] * 3 + [list(range(10, 40))] * 2 + [[11]]
@@ -382,11 +383,39 @@ def test_a_float32_router_bias_keeps_its_bits_in_a_bfloat16_model(apart, small_m
     assert apart(received) == bias.flip(0).tolist()
 
 
-@pytest.mark.parametrize("family", ["nemotron_h_moe", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["nemotron_h_moe", "nemotron_3", "qwen3_next", "deepseek_v32", "glm_moe_dsa"])
 def test_vllm_has_a_place_for_every_exported_tensor_of_the_families_that_it_cannot_run_here(apart, small_model, family):
     recipe = recipe_on("vllm", small_model(family, **engines.LOADABLE.get(family, {})))
     weights = on_ranks(recipe, lambda rank: rank.weights())
     assert apart(lambda: engines.left_unloaded(recipe, weights)) == []
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", pytest.param("deepseek_v3", marks=pytest.mark.slow)])
+def test_a_sync_fills_vllms_drafter_and_an_engine_without_one_takes_no_draft_layer(
+    apart, small_model, tmp_path, family
+):
+    model = WithMtp(small_model, family, tmp_path / "model", **engines.LOADABLE.get(family, {}))
+    weights = oracle.plain_weights(model.policy) | model.tensors
+    drafting = recipe_on(
+        "vllm", model.folder, "generation.vllm.speculative_config={method: mtp, num_speculative_tokens: 1}"
+    )
+
+    def sync_both():
+        worker = engines.new_worker(drafting, set())
+        sync(worker, {name: torch.full_like(tensor, torch.nan) for name, tensor in weights.items()})
+        sync(worker, weights)
+        drafter = {name: one.detach().clone() for name, one in worker.engine.weights._drafter.named_parameters()}
+        plain = engines.new_worker(recipe_on("transformers", model.folder), set())
+        schedule, _ = engines.buckets_for(plain.engine.weights, plain.recipe, weights)
+        return drafter, str(schedule)
+
+    drafter, plain_schedule = apart(sync_both)
+    assert not any(one.isnan().any() for one in drafter.values())
+    assert drafter["model.layers.4.eh_proj.weight"].equal(model.parts["projection"])
+    assert drafter["model.layers.4.mtp_block.self_attn.o_proj.weight"].equal(
+        weights["model.layers.4.self_attn.o_proj.weight"]
+    )
+    assert "layers.3." in plain_schedule and "layers.4." not in plain_schedule
 
 
 def test_only_the_same_seed_gives_the_same_request():

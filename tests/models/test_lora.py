@@ -16,7 +16,7 @@ SLOW = pytest.mark.slow
 
 def sharing_a(name):
     """One name for the weights that Megatron fuses, which share their factor A."""
-    return re.sub(r"\.[qkv]_proj", ".qkv", re.sub(r"\.(gate|up)_proj", ".fc1", name))
+    return re.sub(r"\.[qkv]_proj", ".qkv", re.sub(r"\.(gate_proj|up_proj|w1|w3)", ".fc1", name))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,10 @@ def sharing_a(name):
         pytest.param("nemotron_h_moe", "pipeline=2 data=2 expert=2", marks=SLOW),
         pytest.param("deepseek_v3", "tensor=2", marks=SLOW),
         pytest.param("qwen3_next", "tensor=2 expert=2", marks=SLOW),
+        *(
+            pytest.param(family, "tensor=2 expert=2", marks=SLOW)
+            for family in ("qwen3_5_moe", "nemotron_3", "glm4_moe", "gpt_oss", "kimi_k25", "minimax_m2", "glm_moe_dsa")
+        ),
     ],
 )
 def test_adapters_learn_as_pefts_do_and_load_there(small_model, tmp_path, family, layout):

@@ -42,6 +42,10 @@ def next_update(rank):
         pytest.param("llama", "pipeline=2", ["tensor=2"], marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "tensor=2", ["data=2 expert=2"], marks=pytest.mark.slow),
         pytest.param("qwen3_next", "tensor=2", ["context=2 expert=2"], marks=pytest.mark.slow),
+        *(
+            pytest.param(family, "tensor=2 expert=2", ["pipeline=2"], marks=pytest.mark.slow)
+            for family in ("qwen3_5_moe", "nemotron_3", "glm4_moe", "gpt_oss", "minimax_m2", "glm_moe_dsa")
+        ),
     ],
 )
 def test_the_next_update_is_the_same_in_another_layout(small_model, tmp_path, family, first, others):

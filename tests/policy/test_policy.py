@@ -150,18 +150,26 @@ def test_weights_that_are_sent_straight_after_a_step_are_the_new_ones(small_mode
     oracle.assert_same_tensors(*results, 1e-5)
 
 
+ROUTED_LAYOUTS = [
+    "train.packing=false",
+    "tensor=2 expert=2",
+    "context=2 expert=2",
+    "pipeline=2 virtual_pipeline=2 model.recompute_activations=true",
+]
+OTHER_ROUTERS = ["qwen3_5_moe", "nemotron_3", "glm4_moe", "gpt_oss", "kimi_k25", "minimax_m2", "glm_moe_dsa"]
+
+
 @pytest.mark.parametrize(
-    "layout",
-    [
-        "train.packing=false",
-        "tensor=2 expert=2",
-        "context=2 expert=2",
-        "pipeline=2 virtual_pipeline=2 model.recompute_activations=true",
-    ],
+    ("family", "layout"),
+    [("qwen3_moe", layout) for layout in ROUTED_LAYOUTS]
+    + [pytest.param(family, "pipeline=2", marks=pytest.mark.slow) for family in OTHER_ROUTERS],
 )
-def test_forced_routes_land_on_their_token_and_layer_and_routers_still_learn(small_model, layout):
-    folder, plain = small_model("qwen3_moe"), oracle.random_batch()
-    routes = torch.rand(len(plain.tokens), 4, 4, generator=torch.Generator().manual_seed(0)).topk(2).indices.short()
+def test_forced_routes_land_on_their_token_and_layer_and_routers_still_learn(small_model, family, layout):
+    folder, plain = small_model(family), oracle.random_batch()
+    model = oracle.load(folder)
+    layers = model.get_decoder().layers
+    chances = torch.rand(len(plain.tokens), len(layers), 4, generator=torch.Generator().manual_seed(0))
+    routes = chances.topk(2).indices.short()
     by_sequence, firsts = routes.split(plain.lengths.tolist()), {}
     for own, group in zip(by_sequence, plain.groups.tolist(), strict=True):
         own[:group] = firsts.setdefault(group, own[:group])  # a group's number is its prompt's length
@@ -170,14 +178,19 @@ def test_forced_routes_land_on_their_token_and_layer_and_routers_still_learn(sma
 
     def force(queue, gate, inputs, output):
         chosen = next(queue)
-        return output[0], output[0].gather(1, chosen).softmax(1), chosen
+        logits = output[0].gather(1, chosen)
+        if family.startswith(("qwen", "gpt")):
+            return output[0], logits.softmax(1), chosen
+        scale = getattr(gate, "routed_scaling_factor", 1.0)
+        return output[0], scale * logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True), chosen
 
-    model = oracle.load(folder)
-    for index, layer in enumerate(model.model.layers):
-        layer.mlp.gate.register_forward_hook(partial(force, iter([own[:, index].long() for own in by_sequence])))
+    for index, layer in enumerate(layers):
+        for module in layer.modules():
+            if type(module).__name__.endswith("Router"):
+                module.register_forward_hook(partial(force, iter([own[:, index].long() for own in by_sequence])))
     wanted = oracle.gradients(model, oracle.plain_loss(oracle.scores(model, batch), batch).mean())
     oracle.assert_same_tensors(gradients, wanted, 1e-4)
-    assert gradients["model.layers.3.mlp.gate.weight"].any()
+    assert any(name.endswith((".gate.weight", ".router.weight")) and one.any() for name, one in gradients.items())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -10,12 +10,23 @@ from tests.support import oracle
 from tests.support.layouts import BFLOAT16_GRADIENTS, BFLOAT16_LOGPROBS, MOE
 from tests.support.workers import Rank, on_ranks
 
-# At a gain of 1, those two magnify rounding so much that `transformers` in bfloat16 is outside the tolerance too.
+ONE_GROUP = {"n_routed_experts": 4, "n_group": 1}
+EVERY_KEY = {"index_topk": 512}  # since rounding would flip an indexer's close choices too
+# At a gain of 1, recurrent MoEs magnify rounding so much that `transformers` in bfloat16 is outside the tolerance too.
+# A delta net's output can be nearly zero, and its norm then divides by little more than the root of epsilon.
+DELTA_NET = {"gain": 0.05, "rms_norm_eps": 1e-4}
 BFLOAT16_MODELS = {
-    "deepseek_v3": {"n_routed_experts": 4, "n_group": 1},
+    "deepseek_v3": ONE_GROUP,
+    "glm4_moe_lite": ONE_GROUP,
+    "kimi_k25": ONE_GROUP,
+    "deepseek_v32": ONE_GROUP | EVERY_KEY,
+    "glm_moe_dsa": ONE_GROUP | EVERY_KEY,
     "nemotron_h_moe": {"gain": 0.05},
-    # A delta net's output can be nearly zero, and its norm then divides by little more than the root of epsilon.
-    "qwen3_next": {"gain": 0.05, "rms_norm_eps": 1e-4},
+    "nemotron_3": {"gain": 0.05},
+    "qwen3_next": DELTA_NET,
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_moe": DELTA_NET,
+    "gpt_oss": {"swiglu_limit": 7.0},  # or rounding would flip the gradient of a value at the limit
 }
 
 

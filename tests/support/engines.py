@@ -146,15 +146,14 @@ def sampling_masks(worker):
         yield
 
 
-# As in DeepSeek's own config: vLLM reads that key, and its CPU attention takes only those sizes.
+# vLLM's CPU kernels take only these sizes.
+LATENT_HEADS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DELTA_NET_HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 LOADABLE = {
-    "deepseek_v3": {
-        "topk_method": "noaux_tc",
-        "kv_lora_rank": 512,
-        "qk_rope_head_dim": 64,
-        "qk_nope_head_dim": 128,
-        "v_head_dim": 128,
-    }
+    "deepseek_v3": LATENT_HEADS,
+    "kimi_k25": LATENT_HEADS,
+    "deepseek_v32": LATENT_HEADS | {"index_head_dim": 128},
+    "glm_moe_dsa": LATENT_HEADS | {"index_head_dim": 128},
 }
 
 
@@ -168,10 +167,17 @@ def left_unloaded(recipe, weights):
     from vllm.model_executor.layers.fused_moe import config as experts
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
 
     from nemo_rl_mg.inference.vllm_engine import engine_arguments
     from nemo_rl_mg.inference.vllm_weights import VllmWeights
     from nemo_rl_mg.models.source import Source
+
+    backend_for = current_platform.get_attn_backend_cls
+
+    def dense_backend(_, selected, attn_selector_config, **options):
+        """A CPU has no sparse one, and no weight depends on which it is."""
+        return backend_for(selected, attn_selector_config._replace(use_sparse=False), **options)
 
     source = Source(recipe.model)
     config = EngineArgs(**engine_arguments(recipe, source.text_folder())).create_engine_config()
@@ -179,7 +185,10 @@ def left_unloaded(recipe, weights):
     with set_current_vllm_config(config), patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel):
         init_distributed_environment(1, 0, local_rank=0, backend="gloo")
         ensure_model_parallel_initialized(1, 1)
-        with patch.object(experts, "current_platform", wraps=experts.current_platform) as platform:
+        with (
+            patch.object(experts, "current_platform", wraps=experts.current_platform) as platform,
+            patch.object(type(current_platform), "get_attn_backend_cls", classmethod(dense_backend)),
+        ):
             platform.is_xpu.return_value = True  # or it refuses to build experts that have no gate
             model = initialize_model(config)
         for parameter in model.parameters():

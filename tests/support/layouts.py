@@ -28,6 +28,7 @@ LAYOUTS = {
 }
 MOE = [family for family, (_, options) in MODELS.items() if "num_experts_per_tok" in options]
 RECURRENT = ("nemotron_h", "nemotron_h_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_3")
+SPARSE = ("deepseek_v32", "glm_moe_dsa")
 TABLE = [
     (family, layout)
     for family in MODELS
@@ -45,6 +46,16 @@ QUICK = {
     "nemotron_h_moe": ["TP2 CP2 PP2 EP2", "TP2 CP2 EP2 ETP2, fully sharded"],
     "deepseek_v3": ["TP2", "CP2"],
     "qwen3_next": ["TP2", "CP2"],
+    "qwen3_5": ["TP2"],
+    "qwen3_5_moe": ["EP2"],
+    "nemotron_3": ["TP2"],
+    "glm4_moe": ["one rank"],
+    "glm4_moe_lite": ["one rank"],
+    "gpt_oss": ["TP2 CP2 PP2 EP2"],
+    "kimi_k25": ["one rank"],
+    "minimax_m2": ["TP2"],
+    "deepseek_v32": ["TP2"],
+    "glm_moe_dsa": ["CP2"],
 }
 
 # Each cell of the table is a test on each of these: a device, a layer spec and a dtype.
@@ -66,6 +77,7 @@ QUICK_ON = {
         "nemotron_h": ["DP2, fully sharded"],
         "nemotron_h_moe": ["CP2"],
         "deepseek_v3": ["PP2, recompute"],
+        "gpt_oss": ["one rank"],
     },
     "simulated, Transformer Engine, float32": {
         "llama": ["one rank"],
@@ -90,8 +102,14 @@ def applies(machine, family, layout):
         return False
     if device == "cpu" or is_quick(machine, family, layout):
         return True
-    if family in ("qwen2", "qwen3"):  # the others have their kinds of layer
+    if family in SPARSE and layer_spec == "transformer_engine":
+        return False
+    if family in ("qwen2", "qwen3", "qwen3_5", "glm4_moe_lite", "kimi_k25"):  # the others have their kinds of layer
         return layout == "TP2"
+    if family in SPARSE:
+        return layout in ("TP2", "CP2")
+    if family in ("qwen3_5_moe", "nemotron_3", "glm4_moe", "gpt_oss", "minimax_m2"):  # which add a little to those
+        return layout in (("TP2",) if dtype == "float32" else ("CP2", "EP2"))
     if (layer_spec, dtype) == ("portable", "float32"):  # only the scans differ from the CPU's
         return family in RECURRENT and layout in ("one rank", "padded", "TP2", "CP2")
     if layout.startswith("TP2") and "fully sharded" in layout:  # of four ranks

@@ -14,6 +14,9 @@ runs:
   hybrid:
     recipe: grpo-small-hybrid-cpu
     gates: [*agrees, *starts_low, *converges]
+  qwen3.5:
+    recipe: grpo-small-qwen3.5-cpu
+    gates: [*agrees, *starts_low, *converges]
   truncated-sampling:
     recipe: grpo-small-hybrid-cpu
     overrides: [generation.temperature=0.8, generation.top_k=10, generation.top_p=0.98]

@@ -1,5 +1,7 @@
 """Whole runs on real vLLM. The updates are so large that an engine with old weights would fail them."""
 
+import json
+
 import pytest
 import torch
 
@@ -8,10 +10,20 @@ from nemo_rl_mg import Batch, load_recipe
 from nemo_rl_mg.inference import pool
 from nemo_rl_mg.inference.launch import start_worker
 from nemo_rl_mg.kernels import token_logprobs
-from tests.support import offline, oracle, runs
+from tests.support import engines, offline, oracle, runs
+from tests.support.layouts import BFLOAT16_LOGPROBS
+from tests.support.models import SHORT_YARN
 
 SAMPLING = "generation.temperature=0.8 generation.top_p=0.9 generation.top_k=50"
 SHARED, DEDICATED = "cluster.devices_per_node=2", "cluster.devices_per_node=4 generation.dedicated_devices=2"
+YARN_AND_WINDOW = json.dumps(
+    {
+        "rope_parameters": SHORT_YARN,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention"] * 4,
+    }
+)
 slow = pytest.mark.slow
 
 
@@ -22,7 +34,7 @@ def train(folder, model, settings, **options):
     return steps
 
 
-def assert_engine_moved(run, model, last_step):
+def assert_engine_moved(run, model, last_step, rounding=1e-3):
     """The trainer would agree with the engine, too, if no update had changed a weight. So ask `transformers`."""
     generation = load_recipe(run / "recipe.yaml").generation
     sampling = {name: getattr(generation, name) for name in ("temperature", "top_k", "top_p")}
@@ -35,8 +47,8 @@ def assert_engine_moved(run, model, last_step):
         wanted = token_logprobs(hidden, initial.lm_head.weight, batch.tokens[batch.is_response], **sampling).logprobs
         return (torch.tensor([value for row in rows for value in row["logprobs"]]) - wanted).abs().mean()
 
-    assert gap_to_initial_weights(1) < 1e-3
-    assert gap_to_initial_weights(last_step) > 0.05
+    assert gap_to_initial_weights(1) < rounding
+    assert gap_to_initial_weights(last_step) > max(0.05, 2 * rounding)
 
 
 def test_a_dedicated_engine_gets_each_update_by_broadcast_and_tries_no_other_address(small_model, tmp_path):
@@ -101,6 +113,45 @@ def test_an_engine_that_shares_devices_never_generates_with_what_sleep_left(smal
 )
 def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_path, family, settings):
     train(tmp_path, small_model(family), settings)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("glm4_moe", {}, ""),
+        ("glm4_moe_lite", engines.LATENT_HEADS | {"rope_parameters": None}, ""),
+        ("kimi_k25", engines.LATENT_HEADS, ""),
+        ("minimax_m2", {}, f"{SHARED} generation.tensor_parallel=2"),
+    ],
+)
+def test_each_family_has_a_whole_run(small_model, tmp_path, family, changes, settings):
+    train(tmp_path, small_model(family, **changes), settings)
+
+
+@slow
+def test_a_recipes_yarn_and_window_reach_the_trainer_and_the_engine_alike(small_model, tmp_path):
+    recipe = runs.write_recipe(tmp_path, small_model("qwen3"))
+    steps = runs.train(recipe, "generation.backend=vllm", f"model.config_overrides={YARN_AND_WINDOW}", "train.steps=1")
+    assert steps[0]["train/token_mult_prob_error"] < 1.001
+    assert oracle.load(tmp_path / "run/hf").config.rope_parameters["rope_type"] == "yarn"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("gpt_oss", {"intermediate_size": 64}, f"{SHARED} generation.tensor_parallel=2"),
+        ("qwen3_5", engines.DELTA_NET_HEADS, ""),
+        ("qwen3_5_moe", engines.DELTA_NET_HEADS, ""),
+    ],
+)
+def test_so_have_those_that_a_cpu_runs_only_in_bfloat16(small_model, tmp_path, family, changes, settings):
+    model = small_model(family, dtype=torch.bfloat16, gain=0.2, **changes)
+    recipe = runs.write_recipe(tmp_path, model)
+    steps = runs.train(recipe, "generation.backend=vllm", "model.dtype=bfloat16", *settings.split())
+    assert max(row["train/token_mult_prob_error"] for row in steps) < 1 + BFLOAT16_LOGPROBS
+    assert_engine_moved(tmp_path / "run", model, len(steps), rounding=BFLOAT16_LOGPROBS)
 
 
 @slow
