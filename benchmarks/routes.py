@@ -2,7 +2,7 @@
 
 The pool, the batch, the dispatcher and Ray are the real ones, on one node. The 16 engines and the 64 trainer ranks are
 stand-ins that share two processes. Every response runs to the limit. A rank reads its pipeline stage's routes, once
-for the reference's pass and once for the update. It needs about 8 GB of memory. Recipe keys may follow, and
+for the reference's pass and once for the update. It takes ten minutes and 8 GB. Recipe keys may follow, and
 `train.prompts_per_step=16` makes a quarter of the step.
 """
 

@@ -39,7 +39,7 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
         megatron_options(recipe, model_config.shape.layers, hybrid_pattern)
         | fusions(recipe, config, family.is_tested)
         | window_options(windows_of(model_config))
-        | (rope_options(config) if family.is_tested else {})
+        | (_of_tested_family(config, hf_config) if family.is_tested else {})
         | family.megatron(hf_config)
         | recipe.model.megatron
     )
@@ -70,6 +70,11 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
         _refuse_unusual_head(chunk)
         mend_layers(chunk)
     return list(chunks)
+
+
+def _of_tested_family(config: Any, hf_config: Any) -> dict[str, Any]:
+    """Some of the bridge's families never tie their embeddings, whatever the config says."""
+    return rope_options(config) | {"share_embeddings_and_output_weights": hf_config.tie_word_embeddings}
 
 
 def _set_option(config: Any, name: str, value: object) -> None:

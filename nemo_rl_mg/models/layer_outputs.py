@@ -33,7 +33,10 @@ def recording(layers: dict[int, nn.Module]) -> Iterator[dict[int, Tensor]]:
 
 
 def _residual_stream(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """vLLM leaves adding a layer's result to the stream to the next norm, so it gives the two apart."""
+    """vLLM leaves adding a layer's result to the stream to the next norm, so it gives the two apart.
+
+    A layer of `transformers` with sparse attention also gives its indexer's choices.
+    """
     terms = output[:2] if isinstance(output, tuple) else (output,)
-    first, *others = [term.detach().float() for term in terms if term is not None]
+    first, *others = [term.detach().float() for term in terms if term is not None and term.is_floating_point()]
     return sum(others, start=first.clone())  # a copy, since the next layer may write over its input

@@ -27,7 +27,7 @@ def sizes(config: dict[str, Any], *names: str) -> dict[str, int]:
 def transformer_shape(config: dict[str, Any]) -> Shape:
     """The shape of a model that uses the common names."""
     config = config.get("text_config", config)
-    experts = sizes(config, "num_experts", "n_routed_experts", "num_local_experts")
+    experts = sizes(config, "num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
     return Shape(
         layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],

@@ -72,6 +72,7 @@ FAULTS = {
     "vllm_reload": [
         ("vllm/model_executor/model_loader/reload/layerwise.py", "\n    materialize_layer(layer, info)"),
         ("vllm/model_executor/model_loader/reload/layerwise.py", "if info.can_load():\n            continue"),
+        ("vllm/model_executor/model_loader/reload/layerwise.py", "_get_weight_loader(tensor).__name__"),
     ],
 }
 

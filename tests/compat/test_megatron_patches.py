@@ -75,6 +75,12 @@ NEEDED = {
         "arg 2 must be a type",
     ),
     "the shared key's gradient": (LATENT_ATTENTION, skipping("_mend_kv_down_projections"), "kv_a_proj_with_mqa"),
+    "latent experts": (
+        ("nemotron_3", ""),
+        unpatching("core.transformer.moe.moe_layer", "HAVE_TE"),
+        "latent projections",
+    ),
+    "experts' biases": (("gpt_oss", ""), skipping("_mend_experts_with_biases"), "modified inplace"),
     "the dispatcher's split sizes": (
         EXPERTS,
         unpatching("core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu"),

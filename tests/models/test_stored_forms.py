@@ -93,6 +93,12 @@ def test_a_head_of_its_own_is_not_tied_whatever_the_config_says(small_model, tmp
     assert "lm_head.weight" not in source_of(folder, "model.config_overrides.tie_word_embeddings=true").views
 
 
+@slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "gpt_oss"])
+def test_embeddings_are_tied_in_a_family_whose_published_models_are_not(small_model, family):
+    agreement.check(recipe_for(small_model(family, tie_word_embeddings=True), "pipeline=2"))
+
+
 def source_of(folder, *overrides):
     return Source(load_recipe({"model": {"name": str(folder)}}, overrides).model)
 

@@ -66,3 +66,23 @@ runs:
     overrides: [train.steps=30]
     gates: [*median_error]
     has_run: false
+  qwen3.5-35ba3b-2n8g:
+    recipe: grpo-qwen3.5-35ba3b-2n8g
+    overrides: [train.steps=30]
+    gates: [*loose_error]
+    has_run: false
+  nemotron3-super-120b-8n8g:
+    recipe: grpo-nemotron3-super-120b-8n8g
+    overrides: [train.steps=10]
+    gates: [*loose_error]
+    has_run: false
+  glm4.5-air-8n8g:
+    recipe: grpo-glm4.5-air-8n8g
+    overrides: [train.steps=10]
+    gates: [*loose_error]
+    has_run: false
+  gpt-oss-20b-1n8g:
+    recipe: grpo-gpt-oss-20b-1n8g
+    overrides: [train.steps=30]
+    gates: [*loose_error]
+    has_run: false
