@@ -46,6 +46,7 @@ QUICK = {
     "nemotron_h_moe": ["TP2 CP2 PP2 EP2", "TP2 CP2 EP2 ETP2, fully sharded"],
     "deepseek_v3": ["TP2", "CP2"],
     "qwen3_next": ["TP2", "CP2"],
+    "mistral": ["padded"],
     "qwen3_5": ["TP2"],
     "qwen3_5_moe": ["EP2"],
     "nemotron_3": ["TP2"],
@@ -104,7 +105,14 @@ def applies(machine, family, layout):
         return True
     if family in SPARSE and layer_spec == "transformer_engine":
         return False
-    if family in ("qwen2", "qwen3", "qwen3_5", "glm4_moe_lite", "kimi_k25"):  # the others have their kinds of layer
+    if family in (
+        "qwen2",
+        "qwen3",
+        "mistral",
+        "qwen3_5",
+        "glm4_moe_lite",
+        "kimi_k25",
+    ):  # the others have their kinds of layer
         return layout == "TP2"
     if family in SPARSE:
         return layout in ("TP2", "CP2")

@@ -103,6 +103,7 @@ MODELS = {
     "nemotron_h_moe": ("nemotron_h", NEMOTRON_MOE),
     "deepseek_v3": ("deepseek_v3", LATENT | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **YARN}}),
     "qwen3_next": ("qwen3_next", QWEN_EXPERTS | DELTA_NET),
+    "mistral": ("mistral", {"sliding_window": 8}),
     "qwen3_5": ("qwen3_5", DELTA_NET | {"tie_word_embeddings": True, "rope_parameters": QWEN_MROPE | SHORT_YARN}),
     "qwen3_5_moe": (
         "qwen3_5_moe",

@@ -1,0 +1,3 @@
+from nemo_rl_mg.models.families import Family
+
+FAMILY = Family({"mistral": "mistral"}, has_windows=True)
