@@ -38,6 +38,8 @@ class TransformersWeights:
 
     def _place_of(self, name: str) -> Tensor:
         """The part of the model that is this plain tensor."""
+        if name in self._tensors:
+            return self._tensors[name]
         if name not in self._views:
             raise RunError(f"The engine has no place for {name}.")
         view = self._views[name]

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,9 @@ class Source:
 
     @cached_property
     def _all_views(self) -> dict[str, View]:
-        return plain_views({name: weight.shape for name, weight in self.weights.items()}, self.family)
+        # The bridge maps an untested family's stacks itself.
+        family = self.family if self.family.is_tested else replace(self.family, stacks={})
+        return plain_views({name: weight.shape for name, weight in self.weights.items()}, family)
 
     @property
     def _is_tied(self) -> bool:

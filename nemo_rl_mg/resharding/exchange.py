@@ -108,9 +108,10 @@ class Exchange:
 
         sends = []
         for message in messages:
-            first = read(message.pieces[0].name, message.pieces[0].box)
-            if len(message.pieces) == 1 and first.is_contiguous():
-                data = first.view(-1).view(torch.uint8)
+            first, *others = message.pieces
+            only = None if others else read(first.name, first.box)
+            if only is not None and only.is_contiguous():
+                data = only.view(-1).view(torch.uint8)
             else:
                 data = free[: message.stop - message.start]
                 free = free[aligned(len(data)) :]

@@ -108,7 +108,7 @@ class Family:
     """Loads the plain tensors that vLLM's model does not know, and passes on the others."""
 
 
-UNTESTED = Family({}, stacks={}, is_tested=False)
+UNTESTED = Family({}, is_tested=False, has_plain_attention=False)
 
 
 def family_of(config: Config) -> Family:
