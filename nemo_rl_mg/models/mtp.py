@@ -9,6 +9,7 @@ from copy import copy
 from typing import Any
 
 import torch
+from megatron.bridge.models.conversion.param_mapping import ReplicatedMapping
 from megatron.core.transformer import TransformerConfig, build_module
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class MtpLayer(MegatronModule):
         self.projection = DuplicatedLinear(2 * config.hidden_size, config.hidden_size, config, bias=False)
         options = {"config": config, "pg_collection": chunk.pg_collection, "add_layer_offset": False}
         # The bridge orders parameters by the number after "layers", which must be the same on every expert rank.
-        self.layers = nn.ModuleList(
+        self.layers: Any = nn.ModuleList(
             build_module(_spec_of(chunk, kind), layer_number=number, **options)
             for number, kind in enumerate(names.kinds, 1)
         )
@@ -63,8 +64,6 @@ def _spec_of(chunk: Any, kind: str) -> Any:
 
 def mtp_mappings(names: MtpNames, mappings: list[Any]) -> Iterator[Any]:
     """Its blocks are named as the model's own layers are, so each of those `mappings` gives one for each block."""
-    from megatron.bridge.models.conversion.param_mapping import ReplicatedMapping
-
     for part in ("embedding_norm", "hidden_norm", "projection", "final_norm"):
         yield ReplicatedMapping(f"{PREFIX}{part}.weight", f"{getattr(names, part)}.weight")
     for index, block in enumerate(names.blocks):

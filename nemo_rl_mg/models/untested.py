@@ -40,7 +40,6 @@ TWO_LAYERS_OF_EACH = "the bridge makes two layers of each, and the trainer count
 CAUSES = {
     "beam": TWO_LAYERS_OF_EACH,
     "deepseek_v4": TWO_LAYERS_OF_EACH,
-    "ernie4_5_moe": "the trainer does not count the experts in moe_num_experts",
 }
 
 # The values that keys of config.json may have, besides null. With any other, the bridge's model is another function.

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.models.model import Model
+from nemo_rl_mg.policy.messages import ScoringOptions
 from nemo_rl_mg.policy.microbatch import Microbatch
 
 LAYER_INPUTS = ("attention_mask", "rotary_pos_emb", "packed_seq_params")
@@ -24,7 +25,7 @@ class MtpLoss:
 
     def __init__(self, model: Model, temperature: float, device: torch.device) -> None:
         self._chunks = model.chunks
-        self._scoring = {"temperature": temperature, "vocab_size": model.shape.vocab_size}
+        self._scoring = ScoringOptions(temperature=temperature, vocab_size=model.shape.vocab_size)
         self._embedding: Tensor | None = None  # [V / TP, H], on the last stage during an update
         self._layer_inputs: dict[str, Any] = {}
         self._sum = torch.zeros((), device=device)

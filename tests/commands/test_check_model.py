@@ -25,7 +25,6 @@ LLAMA3 = (
 WRONG = [
     ("beam", [f"{OVERRIDE}.final_logit_softcapping=null"], "two layers of each", "fails: IndexError"),
     ("deepseek_v4", [], "two layers of each", "fails"),
-    ("ernie4_5_moe", [], "moe_num_experts", "fails: RuntimeError: The size of tensor a (0)"),
     ("exaone4", [YARN], 'rope_type "yarn"', "differs: log-probs"),
     ("exaone4", [f"{OVERRIDE}.rms_norm_eps=1e-3"], "rms_norm_eps", "differs: log-probs"),
     ("exaone_moe", [LINEAR], 'rope_type "linear"', "differs: log-probs"),
