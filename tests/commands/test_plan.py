@@ -102,6 +102,20 @@ def test_a_sequences_cache_has_so_many_values(small_model, family, values):
     assert plan["devices"][0]["generate"]["kv_cache"] == 2 * values * plan["engine_sequences"]
 
 
+def test_an_engine_that_drafts_has_one_more_layer_which_is_saved_only_if_it_is_trained(tmp_path):
+    plain, drafting, trained = (
+        plan_of(recipe_of(GLM, tmp_path, "generation.tensor_parallel=1", "cluster.device_memory_gib=999", *changes))
+        for changes in ([], ["generation.vllm.spec_method=mtp"], ["model.train_mtp=true"])
+    )
+    model = on_meta(transformers.AutoConfig.from_pretrained(tmp_path))
+    last_layer = sum(parameter.numel() for parameter in model.model.layers[-1].parameters())
+    draft = last_layer + 2 * 4096 * 4096 + 3 * 4096  # and a projection, and three norms
+    assert drafting["parameters"] == trained["parameters"] == plain["parameters"] + draft
+    weights = [plan["devices"][0]["generate"]["engine_weights"] for plan in (plain, drafting, trained)]
+    assert weights == [weights[0], weights[0] + 2 * draft, weights[0]]
+    assert drafting["checkpoint_bytes"] == plain["checkpoint_bytes"] == trained["checkpoint_bytes"] - 14 * draft
+
+
 @pytest.mark.slow
 def test_an_untested_family_is_counted_exactly_and_its_unknown_modules_are_named(tmp_path):
     config = transformers.AutoConfig.for_model("gemma3_text", architectures=["Gemma3ForCausalLM"])

@@ -35,7 +35,7 @@ def test_a_bundled_recipe_rehearses(tmp_path, name):
         ("data.prompt_column=problem", "data", "there is no data.prompt_column problem"),
         ("reward=broken.py:reward", "reward", "ZeroDivisionError"),
         ("parallel.tensor=3 cluster.devices_per_node=3", "layout", "does not divide num_attention_heads, 4"),
-        ("cluster.device=cuda model.name=.", "memory", "`transformers` has no novel models"),
+        pytest.param("cluster.device=cuda model.name=.", "data", "A CPU runs only", marks=pytest.mark.slow),
         ("cluster.device=cuda cluster.device_memory_gib=1", "memory", "does not fit"),
         ("cluster.device=cuda cluster.host_memory_gib=1", "memory", "a host needs"),
     ],

@@ -10,6 +10,7 @@ from nemo_rl_mg.resolve.memory import buffers
 from nemo_rl_mg.resolve.memory.plan import make_plan
 from tests.support import oracle
 from tests.support.models import COMMON, MODELS, VOCAB
+from tests.support.mtp import WithMtp
 from tests.support.ranks import run_ranks
 from tests.support.workers import Rank, gpu_recipe_for, recipe_for
 
@@ -83,6 +84,26 @@ def test_each_rank_holds_the_bytes_that_were_planned(small_model, family, layout
     recipe = recipe_for(small_model(family), layout)
     found = run_ranks(recipe.trainer_ranks, held, recipe)
     assert found == [{name: device["train"][name] for name in found[0]} for device in make_plan(recipe).devices]
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("glm4_moe", "pipeline=2 model.train_mtp=true"),
+        pytest.param("nemotron_3", "tensor=2 expert=2 model.train_mtp=true", marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_5", "data=2 generation.backend=vllm generation.vllm.spec_method=mtp", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_draft_layer_is_planned_whether_it_is_trained_or_only_sent(small_model, tmp_path, family, layout):
+    recipe = recipe_for(WithMtp(small_model, family, tmp_path / "model").folder, f"{layout} {BF16}", *STEP)
+    planned = [device["train"] for device in make_plan(recipe).devices]
+    found = run_ranks(2, held, recipe)
+    assert found == [{name: parts[name] for name in found[0]} for parts in planned]
+    if recipe.parallel.pipeline == 1:  # or the measure would be of all micro-batches, and not those under way
+        measured = run_ranks(2, saved_for_backward, recipe)
+        assert [parts["activations"] for parts in planned] == pytest.approx(measured, rel=0.2)
 
 
 @pytest.mark.slow

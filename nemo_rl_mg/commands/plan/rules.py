@@ -51,7 +51,7 @@ def engine_objections(recipe: ResolvedRecipe) -> Iterator[str]:
 
 def _pipeline_objections(recipe: ResolvedRecipe) -> Iterator[str]:
     parallel = recipe.parallel
-    layers = architecture_of(recipe.model).layers
+    layers = architecture_of(recipe).layers
     mean_layers = len(layers) / parallel.pipeline
     if mean_layers < LEAST_LAYERS_PER_PIPELINE_RANK:
         yield f"The pipeline has {parallel.pipeline} ranks for only {len(layers)} layers."
@@ -71,7 +71,7 @@ def _pipeline_objections(recipe: ResolvedRecipe) -> Iterator[str]:
 
 def _expert_objections(recipe: ResolvedRecipe) -> Iterator[str]:
     parallel = recipe.parallel
-    is_large = architecture_of(recipe.model).parameters("expert") >= LARGE_EXPERT_PARAMETERS
+    is_large = architecture_of(recipe).parameters("expert") >= LARGE_EXPERT_PARAMETERS
     could_share_experts = math.gcd(shape_of(recipe).experts, recipe.trainer_ranks // parallel.pipeline) > 1
     if is_large and could_share_experts and parallel.expert == 1:
         yield "Without parallel.expert, each trainer rank runs every expert, on a few tokens each."

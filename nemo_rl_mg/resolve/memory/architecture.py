@@ -14,6 +14,7 @@ class Architecture:
     first: Block  # all else that comes before the layers, such as learned positions
     layers: tuple[Block, ...]
     last: Block  # all that comes between the layers and the output layer, such as the final norm
+    draft: Block  # the multi-token prediction layer, which is empty unless the recipe uses it
 
     @property
     def hidden_size(self) -> int:
@@ -46,4 +47,4 @@ class Architecture:
 
     @property
     def _blocks(self) -> tuple[Block, ...]:
-        return self.first, *self.layers, self.last
+        return self.first, *self.layers, self.last, self.draft

@@ -20,6 +20,7 @@ class Weight:
     kind: Kind = ""
     lora_target: str | None = None  # the value of model.lora.targets that gives it an adapter
     is_float32: bool = False
+    is_of_draft: bool = False  # the multi-token prediction layer
     # The rest is where an engine splits it less than the trainer does.
     grouped_rows: int = 0  # those of key-value heads, or of Mamba's groups...
     groups: int = 1  # ...which are copied once there are more ranks than this

@@ -19,7 +19,7 @@ class EngineMemory:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         self._generation = recipe.generation
-        self._model = architecture_of(recipe.model)
+        self._model = architecture_of(recipe)
         self._step = Step(recipe)
         self._is_vllm_on_gpu = recipe.cluster.device == "cuda" and recipe.generation.backend == "vllm"
         self._has_embeddings_everywhere = config_of(recipe.model).family.has_embeddings_on_every_engine_stage
@@ -30,6 +30,8 @@ class EngineMemory:
         bounds = [0, *itertools.accumulate(layer_counts)]
         self.layer_numbers = [range(start, end) for start, end in itertools.pairwise(bounds)]  # by stage
         self._layers = [self._model.layers[start:end] for start, end in itertools.pairwise(bounds)]
+        if recipe.drafts_by_mtp:
+            self._layers[-1] += (self._model.draft,)
         self._weights = [self._stage_weights(stage) for stage in self.stages]
         # Of the greatest length, that the cache of one data-parallel rank has room for.
         self.sequences = self._count_sequences()

@@ -49,7 +49,7 @@ class _ObjectStore:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         generation = recipe.generation
-        model = architecture_of(recipe.model)
+        model = architecture_of(recipe)
         step = Step(recipe)
         response_tokens = step.samples * min(generation.max_new_tokens, step.longest_sequence)
 

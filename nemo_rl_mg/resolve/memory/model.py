@@ -35,7 +35,7 @@ class ModelMemory:
     def __init__(self, recipe: ResolvedRecipe, is_trained: bool = True) -> None:
         self._recipe = recipe
         self._is_trained = is_trained
-        self._model = architecture_of(recipe.model)
+        self._model = architecture_of(recipe)
         self._microbatches = Step(recipe).microbatches()
         self._state = State(recipe, is_trained)
         self._value_bytes = self._state.value_bytes
@@ -92,6 +92,7 @@ class ModelMemory:
             after = self._model.last
             if stages > 1 or not self._model.is_tied:  # a pipeline's last stage has its own copy of a tied embedding
                 after += Block((embedding,))
+            after += self._model.draft
         return before, after
 
     def _activations(self, stages: list[Layers], pipeline_rank: int) -> Parts:
@@ -118,6 +119,11 @@ class ModelMemory:
         if pipeline_rank == parallel.pipeline - 1:
             # The final norm's input, and its output gathered from the tensor-parallel ranks.
             saved_bytes += (1 + parallel.tensor) * self._model.hidden_size * bytes_per_value
+            if recipe.model.train_mtp:  # that layer is never recomputed, and its output is gathered too
+                draft_values = self._model.draft.activations + parallel.tensor * self._model.hidden_size
+                saved_bytes += draft_values * bytes_per_value
+                if parallel.pipeline > 1:  # it needs a copy of the first stage's embedding
+                    workspace_bytes += self._model.embedding.size // parallel.tensor * self._value_bytes
             head_value_bytes = FLOAT32_HEAD_BYTES if recipe.model.float32_head else self._value_bytes
             workspace_bytes += self._model.embedding.size // parallel.tensor * head_value_bytes
             workspace_bytes += LOGITS_BYTES

@@ -106,10 +106,10 @@ def make_plan(recipe: ResolvedRecipe) -> Plan:
     for rank in range(recipe.generation.dedicated_devices):
         devices.append(engine_phases[engine.stage_of(rank)])
 
-    estimated_modules = {name for own in recipes.values() for name in architecture_of(own.model).estimated_modules}
+    estimated_modules = {name for own in recipes.values() for name in architecture_of(own).estimated_modules}
     return Plan(
         recipe,
-        parameters=architecture_of(recipe.model).parameters(),
+        parameters=architecture_of(recipe).parameters(),
         devices=devices,
         hosts=host_phases(recipe, on_hosts, devices),
         sequences=engine.sequences,

@@ -56,7 +56,7 @@ class State:
         parallel = self._recipe.parallel
         frozen_bytes = self._frozen_bytes(weights)
         replicas = self.ranks // parallel.tensor
-        saved_bytes = frozen_bytes // replicas if self._saves_frozen_weights else 0
+        saved_bytes = self._frozen_bytes(list(filter(self._is_saved_if_frozen, weights))) // replicas
         ranks = [Parts(weights=frozen_bytes, checkpoint=saved_bytes) for _ in range(self.ranks)]
 
         has_buckets = is_first_stage and parallel.overlap_communication and replicas > 1
@@ -109,14 +109,16 @@ class State:
         for weight, count in counts.items():
             value_bytes = self._value_bytes(weight)
             total += count * sum(self._trained_sizes(weight)) * (value_bytes + OPTIMIZER_BYTES)
-            if self._is_frozen(weight) and self._saves_frozen_weights:
+            if self._is_frozen(weight) and self._is_saved_if_frozen(weight):
                 total += count * weight.size * value_bytes
         return total
 
-    @property
-    def _saves_frozen_weights(self) -> bool:
-        """A teacher is not saved, and a LoRA checkpoint has only the adapters."""
-        return self._is_trained and not self._recipe.model.lora
+    def _is_saved_if_frozen(self, weight: Weight) -> bool:
+        """A teacher is not saved, nor a draft layer that only the engines use. LoRA saves only the adapters."""
+        return self._is_trained and not self._recipe.model.lora and not self._is_frozen_draft(weight)
+
+    def _is_frozen_draft(self, weight: Weight) -> bool:
+        return weight.is_of_draft and not self._recipe.model.train_mtp
 
     def _is_frozen(self, weight: Weight) -> bool:
         return bool(self._recipe.model.lora) or not self._trained_sizes(weight)
@@ -158,7 +160,7 @@ class State:
         """Its own, or those of its adapter's factors, in the order of the backward pass."""
         model = self._recipe.model
         is_frozen_router = weight.kind == "router" and model.freeze_router
-        if not self._is_trained or is_frozen_router or weight.kind == "indexer":
+        if not self._is_trained or is_frozen_router or self._is_frozen_draft(weight) or weight.kind == "indexer":
             return []
         if not model.lora:
             return [weight.size]

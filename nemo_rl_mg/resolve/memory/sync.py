@@ -73,7 +73,7 @@ class _CoarseModel:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
         self._engine = engine = EngineMemory(recipe)
-        model = architecture_of(recipe.model)
+        model = architecture_of(recipe)
         self._on_trainer_stages: list[list[_Tensor]] = [[] for _ in range(recipe.parallel.pipeline)]
         self._on_engine_stages: list[list[_Tensor]] = [[] for _ in engine.stages]
 
@@ -88,6 +88,8 @@ class _CoarseModel:
                 for start in range(sets):
                     self._add(sum(layers[start::sets], Block()), trainer_stage, [engine_stage])
         self._add(model.last, -1, [-1])
+        if recipe.drafts_by_mtp:
+            self._add(model.draft, -1, [-1])
         if not model.is_tied:
             self._add(embedding, -1, list(filter(engine.has_output_layer, engine.stages)))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from nemo_rl_mg.compat.cache import cache_directory, cached
-from nemo_rl_mg.config.schema import Model
+from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.models.configs import ModelConfig, config_of
 from nemo_rl_mg.resolve.memory.architecture import Architecture
 from nemo_rl_mg.resolve.memory.built.process import BUILDER, Request
@@ -28,13 +28,13 @@ AS_JSON = TypeAdapter(Architecture)
 FILE_NAME = "architecture.json"
 
 
-def architecture_of(model: Model) -> Architecture:
-    return _architecture(config_of(model))
+def architecture_of(recipe: Recipe) -> Architecture:
+    return _architecture(config_of(recipe.model), recipe.has_mtp)
 
 
 @functools.lru_cache(maxsize=8)  # a search plans many layouts of a model
-def _architecture(config: ModelConfig) -> Architecture:
-    request = Request(config.whole, needs_transformer_engine=not config.family.is_tested)
+def _architecture(config: ModelConfig, has_mtp: bool) -> Architecture:
+    request = Request(config.whole, has_mtp, needs_transformer_engine=not config.family.is_tested)
     key = hashlib.sha256(json.dumps([request, _versions()], sort_keys=True).encode())
     folder = cache_directory() / "architectures" / key.hexdigest()[:32]
     if folder.exists():

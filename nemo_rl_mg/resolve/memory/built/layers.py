@@ -20,6 +20,7 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer, Tra
 from torch import nn
 
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.mtp import MtpLayer
 from nemo_rl_mg.models.portable.attention import Attention
 from nemo_rl_mg.models.portable.norms import AllHeadsRMSNorm
 from nemo_rl_mg.models.portable.sparse_attention import SparseAttention
@@ -44,12 +45,16 @@ def read_architecture(chunk: nn.Module) -> Architecture:
         if name != "layers":
             last += _part(module, name)
     placed = {embedding, model.output_layer.weight, *model.decoder.parameters()}
+    draft = getattr(chunk, "draft", None)
+    if draft is not None:
+        placed.update(draft.parameters())
     return Architecture(
         embedding=weight_of(embedding, "embedding"),
         is_tied=model.share_embeddings_and_output_weights,
         first=_all_else(chunk, placed),
         layers=tuple(map(_layer, model.decoder.layers)),
         last=last,
+        draft=Block() if draft is None else _draft(draft),
     )
 
 
@@ -60,6 +65,18 @@ def _all_else(module: nn.Module, placed: set[nn.Parameter]) -> Block:
         return Block(tuple(map(weight_of, left)), estimated=(type(module).__name__,)) if left else Block()
     own = [parameter for parameter in module.parameters(recurse=False) if parameter not in placed]
     return sum((_all_else(child, placed) for child in module.children()), Block(tuple(map(weight_of, own))))
+
+
+def _draft(draft: MtpLayer) -> Block:
+    """Its three norms each keep their input, and its projection the outputs of two."""
+    block = Block(activations=5 * draft.config.hidden_size)
+    for name, module in draft.named_children():
+        if module is draft.layers:
+            block = sum(map(_layer, draft.layers), block)
+        else:
+            block += Block(weights_of(module, name))
+    weights = tuple(replace(weight, is_of_draft=True, lora_target=None) for weight in block.weights)
+    return replace(block, weights=weights)
 
 
 def _layer(layer: nn.Module) -> Block:

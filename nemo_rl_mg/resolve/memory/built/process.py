@@ -19,6 +19,7 @@ LOG_LINES = 10  # that an error quotes
 
 class Request(NamedTuple):
     config: Config  # all of config.json, with the recipe's changes
+    has_mtp: bool
     needs_transformer_engine: bool
 
 

@@ -46,19 +46,20 @@ def _build(request: Request, device: str, layer_spec: str) -> Architecture:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(request.config))
-        recipe = _recipe(folder, device, layer_spec)
+        recipe = _recipe(folder, request.has_mtp, device, layer_spec)
         config = config_of(recipe.model)
     with absent_world(0, recipe.trainer_ranks), runtime.parallel_state(recipe.parallel), MetaWeights():
         (chunk,) = build_chunks(open_bridge(config), recipe, config)
     return read_architecture(chunk)
 
 
-def _recipe(folder: str, device: str, layer_spec: str) -> ResolvedRecipe:
+def _recipe(folder: str, has_mtp: bool, device: str, layer_spec: str) -> ResolvedRecipe:
     """Its first rank has every tensor whole, but only one expert of each layer, which makes it quick to build.
 
     It is in bfloat16, so that the weights stand out which are float32 in any model.
     """
-    recipe = load_recipe({"model": {"name": folder, "dtype": "bfloat16", "layer_spec": layer_spec}})
+    model = {"name": folder, "dtype": "bfloat16", "layer_spec": layer_spec, "train_mtp": has_mtp}
+    recipe = load_recipe({"model": model})
     ranks = shape_of(recipe).experts or 1
     overrides = [f"cluster.device={device}", f"cluster.devices_per_node={ranks}", f"parallel.expert={ranks}"]
     return fill_in(load_recipe(recipe, overrides), here=False)
