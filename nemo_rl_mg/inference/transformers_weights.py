@@ -9,14 +9,13 @@ from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference.loader_trace import trace_loader
 from nemo_rl_mg.inference.partial_tensor import as_tensor
 from nemo_rl_mg.models.families import Family
-from nemo_rl_mg.models.names import is_draft, plain_views
+from nemo_rl_mg.models.names import plain_views
 from nemo_rl_mg.resharding.plan import Need
 from nemo_rl_mg.resharding.slices import Received, TensorInfo
 
 
 class TransformersWeights:
     def __init__(self, model: PreTrainedModel, family: Family) -> None:
-        self._layers = model.config.num_hidden_layers
         self._tensors = model.state_dict()
         self._views = plain_views({name: tensor.shape for name, tensor in self._tensors.items()}, family)
 
@@ -33,8 +32,7 @@ class TransformersWeights:
 
     def _copy(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         for name, tensor in weights:
-            if not is_draft(name, self._layers):  # it drafts nothing
-                self._place_of(name).copy_(tensor)
+            self._place_of(name).copy_(tensor)
 
     def _place_of(self, name: str) -> Tensor:
         """The part of the model that is this plain tensor."""

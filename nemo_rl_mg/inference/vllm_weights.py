@@ -74,11 +74,11 @@ class VllmWeights:
     def _load_plain(self, weights: Iterator[tuple[str, Tensor]]) -> None:
         layers = self._config.model_config.hf_text_config.num_hidden_layers
         for are_drafts, run in itertools.groupby(weights, lambda named: is_draft(named[0], layers)):
-            if not are_drafts:
-                self._policy.load_weights(self._family.load_into_vllm(self._policy, run))
-            elif self._drafter is not None:
+            if are_drafts:
                 with disable_mtp_completeness_check():  # which wants all the layer's tensors in one call
                     self._drafter.load_weights(run)
+            else:
+                self._policy.load_weights(self._family.load_into_vllm(self._policy, run))
 
     def _safe_to_keep(self, weights: Iterator[Received]) -> Iterator[tuple[str, Tensor]]:
         """Copies, since vLLM holds on to a layer's tensors until it has them all, and a bucket's memory is reused."""

@@ -10,9 +10,8 @@ from nemo_rl_mg.distributed.workers import share
 from nemo_rl_mg.errors import RunError
 from nemo_rl_mg.inference.pool import EnginePool, start_engines
 from nemo_rl_mg.policy.handle import Policy
-from nemo_rl_mg.resharding.slices import all_tensors
 from nemo_rl_mg.weight_sync.connection import Connection, SharedPlan
-from nemo_rl_mg.weight_sync.planning import plan_sync
+from nemo_rl_mg.weight_sync.planning import plan_sync, synced_tensors
 
 
 def wait_until_ready(engines: EnginePool, recipe: ResolvedRecipe) -> None:
@@ -138,7 +137,7 @@ class WeightSyncManager:
     def _make_plan(self) -> SharedPlan:
         """It holds for the whole run. All replicas are alike, so only the first is asked."""
         holdings = self._policy.workers.call(lambda worker: worker.held_weights().holdings())
-        tensors = all_tensors(holdings)
+        tensors = synced_tensors(self._policy.recipe, holdings)
         replica = self.engines.replicas[0].workers
         asked = [share(tensors)] * len(replica)
         needs = wait(replica.submit_each(lambda worker, tensors: worker.engine.weights.needs(tensors), asked))

@@ -5,8 +5,17 @@ from collections.abc import Sequence
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.models.configs import shape_of
+from nemo_rl_mg.models.names import is_draft
 from nemo_rl_mg.resharding.plan import Chain, Need, Plan, make_plan
-from nemo_rl_mg.resharding.slices import Box, Holdings, TensorInfo
+from nemo_rl_mg.resharding.slices import Box, Holdings, TensorInfo, all_tensors
+
+
+def synced_tensors(recipe: ResolvedRecipe, holdings: Sequence[Holdings]) -> dict[str, TensorInfo]:
+    """A draft layer may be trained for the export alone."""
+    layers = shape_of(recipe).layers
+    tensors = all_tensors(holdings)
+    return {name: info for name, info in tensors.items() if recipe.drafts_by_mtp or not is_draft(name, layers)}
 
 
 def plan_sync(

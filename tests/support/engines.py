@@ -17,9 +17,9 @@ from nemo_rl_mg.inference.requests import Request
 from nemo_rl_mg.inference.worker import EngineWorker
 from nemo_rl_mg.kernels import token_logprobs
 from nemo_rl_mg.resharding.exchange import Exchange, unpack
-from nemo_rl_mg.resharding.slices import Box, Holdings, Slice, TensorInfo, all_tensors, matrix_shape
+from nemo_rl_mg.resharding.slices import Box, Holdings, Slice, TensorInfo, matrix_shape
 from nemo_rl_mg.resharding.wire import Wire
-from nemo_rl_mg.weight_sync.planning import plan_sync
+from nemo_rl_mg.weight_sync.planning import plan_sync, synced_tensors
 from nemo_rl_mg.weight_sync.receiver import load_buckets
 from tests.support import oracle
 
@@ -56,7 +56,7 @@ def buckets_for(engine_weights, recipe, weights, device="cpu", bucket_bytes=20_0
     """A real plan and exchange within this process, from whole tensors, in buckets so small that they split layers."""
     tensors = {name: TensorInfo(tuple(tensor.shape), tensor.dtype) for name, tensor in weights.items()}
     holdings = [Holdings(tensors, [Slice(name, Box.whole(info.shape)) for name, info in tensors.items()])]
-    tensors = all_tensors(holdings)
+    tensors = synced_tensors(recipe, holdings)
     recipe = recipe.replace(generation=recipe.generation.replace(bucket_mib=bucket_bytes / 2**20))
     (schedule,) = plan_sync(recipe, holdings, tensors, [engine_weights.needs(tensors)]).schedules
 

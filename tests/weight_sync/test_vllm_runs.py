@@ -13,6 +13,7 @@ from nemo_rl_mg.kernels import token_logprobs
 from tests.support import engines, offline, oracle, runs
 from tests.support.layouts import BFLOAT16_LOGPROBS
 from tests.support.models import SHORT_YARN
+from tests.support.mtp import WithMtp
 
 SAMPLING = "generation.temperature=0.8 generation.top_p=0.9 generation.top_k=50"
 SHARED, DEDICATED = "cluster.devices_per_node=2", "cluster.devices_per_node=4 generation.dedicated_devices=2"
@@ -119,7 +120,6 @@ def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
-        ("glm4_moe", {}, ""),
         ("glm4_moe_lite", engines.LATENT_HEADS | {"rope_parameters": None}, ""),
         ("kimi_k25", engines.LATENT_HEADS, ""),
         ("minimax_m2", {}, f"{SHARED} generation.tensor_parallel=2"),
@@ -127,6 +127,17 @@ def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_
 )
 def test_each_family_has_a_whole_run(small_model, tmp_path, family, changes, settings):
     train(tmp_path, small_model(family, **changes), settings)
+
+
+@slow
+def test_a_run_of_glm_trains_its_draft_layer_and_balances_its_routers(small_model, tmp_path):
+    model = WithMtp(small_model, "glm4_moe", tmp_path / "model")
+    settings = "model.train_mtp=true model.router_bias_update_rate=0.01 generation.verify_weight_sync=true"
+    steps = train(tmp_path, model.folder, settings)
+    assert steps[-1]["train/mtp_loss"] < steps[0]["train/mtp_loss"]
+    first, last = (oracle.read_weights(folder) for folder in (model.folder, tmp_path / "run/hf"))
+    for name in ("model.layers.4.eh_proj.weight", "model.layers.3.mlp.gate.e_score_correction_bias"):
+        assert not first[name].equal(last[name])
 
 
 @slow
