@@ -81,7 +81,7 @@ def needs(recipe, tensors, rank):
     from nemo_rl_mg.inference.vllm_weights import VllmWeights
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config_of(recipe.model).text))
+        Path(folder, "config.json").write_text(json.dumps(config_of(recipe.model).for_vllm()))
         config = EngineArgs(**engine_arguments(recipe, folder)).create_engine_config()
     no_transport = {"use_device_communicator": False, "use_message_queue_broadcaster": False}
     coordinator = parallel_state.GroupCoordinator
