@@ -40,7 +40,7 @@ runs:
     overrides: [train.steps=10]
     gates: [*loose_error]
     has_run: false
-  deepseek-v3-64n8g:  # it needs a bfloat16 copy as model.name
+  deepseek-v3-64n8g:
     recipe: grpo-deepseek-v3-64n8g
     overrides: [train.steps=10]
     gates: [*loose_error]
