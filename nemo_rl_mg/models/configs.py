@@ -66,7 +66,7 @@ class ModelConfig:
 
     def for_vllm(self) -> Config:
         """The text model's config.json, with what vLLM's models would miss."""
-        text = self.family.for_vllm | self.text
+        text = self.family.for_vllm(self.values) | self.text
         rope = self.values.get("rope_parameters")
         if not (self.family.is_tested and rope):
             return text

@@ -122,7 +122,6 @@ def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_
     [
         ("glm4_moe_lite", engines.LATENT_HEADS | {"rope_parameters": None}, ""),
         ("kimi_k25", engines.LATENT_HEADS, ""),
-        ("minimax_m2", {}, f"{SHARED} generation.tensor_parallel=2"),
     ],
 )
 def test_each_family_has_a_whole_run(small_model, tmp_path, family, changes, settings):

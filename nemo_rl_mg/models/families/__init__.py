@@ -100,7 +100,7 @@ class Family:
     """Causal, and nothing more. The `transformers` engine can then hold a prompt's keys once for all its samples."""
     has_embeddings_on_every_engine_stage: bool = False
     """vLLM's model builds the embedding and the output layer on every pipeline stage, though it uses each on one."""
-    for_vllm: Config = field(default_factory=dict)
+    for_vllm: Callable[[Config], Config] = lambda config: {}
     """What `transformers` takes for granted, and vLLM must find in the config."""
     vllm_rope_types: tuple[str, ...] = ("default", "linear", "yarn", "llama3")
     vllm_has_windows_by_layer: bool = False

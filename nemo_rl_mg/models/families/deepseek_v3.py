@@ -27,11 +27,19 @@ def mtp(config: Config) -> MtpNames:
     )
 
 
+def for_vllm(config: Config) -> Config:
+    """Without the first two, its routers would silently take a softmax, and no bias."""
+    defaults: Config = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    if "mlp_layer_types" in config:  # the newer spelling
+        defaults["first_k_dense_replace"] = config["mlp_layer_types"].count("dense")
+    return defaults
+
+
 FAMILY = Family(
     {"deepseek_v3": "deepseek_v3"},
     shape,
     mtp=mtp,
-    for_vllm={"scoring_func": "sigmoid", "topk_method": "noaux_tc"},
+    for_vllm=for_vllm,
     vllm_rope_types=("default", "yarn"),
     megatron=lambda config: {"apply_rope_fusion": False},  # the fused kernel can't be given positions
     allows={"rope_interleave": (True,), "moe_layer_freq": (1,), "scoring_func": ("sigmoid",)},

@@ -15,6 +15,7 @@ def shape(config: Config) -> Shape:
     return replace(
         transformer_shape(config),
         has_router_bias=True,
+        runs_on_cpu_vllm=False,  # whose router takes sigmoid scores only in groups
         by_tensor=sizes(config, "num_attention_heads", "num_key_value_heads"),
         by_expert_tensor=sizes(config, "intermediate_size"),
     )
@@ -68,5 +69,5 @@ FAMILY = Family(
     mappings=mappings,
     megatron=megatron_options,
     attention_parts=attention_parts,
-    for_vllm={"scoring_func": "sigmoid", "use_routing_bias": True},
+    for_vllm=lambda config: {"scoring_func": "sigmoid", "use_routing_bias": True},
 )
