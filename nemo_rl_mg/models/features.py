@@ -30,13 +30,7 @@ def check_features(config: ModelConfig) -> None:
     else:
         untested.check_architecture(config.text)
         allows = ANY_FAMILY | untested.ALLOWS.get(config.text["model_type"], {})
-    for key, allowed in allows.items():
-        value = values.get(key)
-        if value is not None and value not in allowed:
-            choices = " or ".join(map(json.dumps, allowed)) if allowed else "null"
-            raise InputError(
-                f"model.name: its config.json has {key} {json.dumps(value)}. Only {choices} can be trained."
-            )
+    _refuse_others(values, allows, "can be trained.")
     window = values.get("sliding_window")
     if family.is_tested and not family.has_windows and window and window < config.shape.max_tokens:
         raise InputError(
@@ -46,12 +40,31 @@ def check_features(config: ModelConfig) -> None:
     check_quantisation(config.quantisation)
 
 
+def check_vllm_features(config: ModelConfig) -> None:
+    _refuse_others(
+        _flattened(config.values), config.family.vllm_allows, "can be run by vLLM. Set generation.backend=transformers."
+    )
+    if len(set(windows_of(config))) > 1 and not config.family.vllm_has_windows_by_layer:
+        raise InputError(
+            "model.name has a sliding window in only some layers, which vLLM's model of this family ignores. "
+            "Set generation.backend=transformers, or give every layer the same window in model.config_overrides."
+        )
+
+
 def windows_of(config: ModelConfig) -> list[int | None]:
     """How many tokens each layer's attention sees, a token's own among them. None is all."""
     layers = config.shape.layers
     window = config.values.get("sliding_window") if config.family.has_windows else None
     kinds = config.values.get("layer_types") or ["sliding_attention"] * layers
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _refuse_others(values: Config, allows: dict[str, tuple[Any, ...]], ending: str) -> None:
+    for key, allowed in allows.items():
+        value = values.get(key)
+        if value is not None and value not in allowed:
+            choices = " or ".join(map(json.dumps, allowed)) if allowed else "null"
+            raise InputError(f"model.name: its config.json has {key} {json.dumps(value)}. Only {choices} {ending}")
 
 
 def _flattened(values: Config) -> Config:

@@ -4,9 +4,9 @@ import logging
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.models.configs import ModelConfig, config_of, shape_of
+from nemo_rl_mg.models.configs import config_of, shape_of
 from nemo_rl_mg.models.families import tested_families
-from nemo_rl_mg.models.features import windows_of
+from nemo_rl_mg.models.features import check_vllm_features
 from nemo_rl_mg.models.fp8 import check_fp8
 
 log = logging.getLogger(__name__)
@@ -79,20 +79,6 @@ def _check_moe_training(recipe: ResolvedRecipe) -> None:
         )
 
 
-def _check_vllm_model(config: ModelConfig) -> None:
-    if len(set(windows_of(config))) > 1 and not config.family.vllm_has_windows_by_layer:
-        raise InputError(
-            "model.name has a sliding window in only some layers, which vLLM's model of this family ignores. "
-            "Set generation.backend=transformers, or give every layer the same window in model.config_overrides."
-        )
-    rope_type = (config.values.get("rope_parameters") or {}).get("rope_type", "default")
-    if config.family.is_tested and rope_type not in config.family.vllm_rope_types:
-        raise InputError(
-            f"model.name has {rope_type} RoPE scaling, which vLLM's model of this family lacks. "
-            "Set generation.backend=transformers, or take yarn."
-        )
-
-
 def _check_generation(recipe: ResolvedRecipe) -> None:
     generation = recipe.generation
     needs_vllm = generation.replica_devices > 1 or generation.expert_parallel or generation.vllm
@@ -101,7 +87,7 @@ def _check_generation(recipe: ResolvedRecipe) -> None:
             "generation.tensor_parallel, data_parallel, expert_parallel and vllm need generation.backend=vllm."
         )
     if recipe.generates and generation.backend == "vllm":
-        _check_vllm_model(config_of(recipe.model))
+        check_vllm_features(config_of(recipe.model))
     has_routes = recipe.generates and generation.backend == "vllm" and shape_of(recipe).experts > 0
     if generation.replay_routes and not has_routes:
         raise InputError("generation.replay_routes needs an MoE and generation.backend=vllm. Set it to auto.")

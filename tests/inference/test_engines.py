@@ -383,7 +383,9 @@ def test_a_float32_router_bias_keeps_its_bits_in_a_bfloat16_model(apart, small_m
     assert apart(received) == bias.flip(0).tolist()
 
 
-@pytest.mark.parametrize("family", ["nemotron_h_moe", "nemotron_3", "qwen3_next", "minimax_m2", "deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    "family", ["nemotron_h_moe", "nemotron_3", "qwen3_next", "minimax_m2", "deepseek_v32", "glm_moe_dsa"]
+)
 def test_vllm_has_a_place_for_every_exported_tensor_of_the_families_that_it_cannot_run_here(apart, small_model, family):
     recipe = recipe_on("vllm", small_model(family, **engines.LOADABLE.get(family, {})))
     weights = on_ranks(recipe, lambda rank: rank.weights())

@@ -34,6 +34,9 @@ def rope(**parameters):
         pytest.param(
             "qwen2", WINDOW | {"layer_types": ["sliding_attention"] * 4}, "train.packing=false", None, marks=slow
         ),
+        ("gpt_oss", {"swiglu_limit": 1.0}, "", None),  # which random weights reach
+        pytest.param("gpt_oss", {"swiglu_limit": 1.0}, "", "transformer_engine", marks=slow),
+        pytest.param("glm4_moe_lite", rope(rope_type="linear", factor=2.0), "", None, marks=slow),
         pytest.param("llama", rope(**LLAMA3), "", None, marks=slow),
         pytest.param("glm4_moe", rope(**SHORT_YARN, attention_factor=1.5), "context=2", None, marks=slow),
         pytest.param("qwen3_next", rope(**SHORT_YARN), "", None, marks=slow),
@@ -112,6 +115,16 @@ def test_changes_go_to_the_text_model_of_one_with_a_tower(small_model):
         ("qwen3", [overrides({"rope_scaling": "yarn"})], "rope_scaling must be a mapping"),
         ("qwen3", [overrides({"hidden_size": "wide"})], "refuses its config.*hidden_size"),
         ("qwen3", [overrides(MIXED_WINDOWS), "generation.backend=vllm"], "window in only some layers"),
+        (
+            "gpt_oss",
+            [overrides({"swiglu_limit": 1.0}), "generation.backend=vllm"],
+            "swiglu_limit 1.0. Only 7.0 can be run by vLLM",
+        ),
+        (
+            "glm4_moe_lite",
+            [overrides(rope(rope_type="linear", factor=2.0)), "generation.backend=vllm"],
+            'rope_type "linear".* can be run by vLLM',
+        ),
         ("nemotron_h", [overrides({"sliding_window": 4})], "sliding_window 4, which `transformers` ignores"),
         ("glm_moe_dsa", [overrides({"indexer_types": ["full", "shared"] * 2})], "reuse another's indexer"),
         ("gpt_oss", ["cluster.devices_per_node=2", "parallel.expert_tensor=2"], "expert with biases"),

@@ -26,7 +26,6 @@ BFLOAT16_MODELS = {
     "qwen3_next": DELTA_NET,
     "qwen3_5": DELTA_NET,
     "qwen3_5_moe": DELTA_NET,
-    "gpt_oss": {"swiglu_limit": 7.0},  # or rounding would flip the gradient of a value at the limit
 }
 
 

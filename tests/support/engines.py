@@ -148,7 +148,7 @@ def sampling_masks(worker):
 
 # vLLM's CPU kernels take only these sizes.
 LATENT_HEADS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
-DELTA_NET_HEADS = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+DELTA_NET_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 LOADABLE = {
     "deepseek_v3": LATENT_HEADS,
     "kimi_k25": LATENT_HEADS,

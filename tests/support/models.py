@@ -121,11 +121,7 @@ MODELS = {
             "routed_scaling_factor": 2.5,
         },
     ),
-    "glm4_moe_lite": (
-        "glm4_moe_lite",
-        LATENT
-        | {"first_k_dense_replace": None, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-    ),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"first_k_dense_replace": None}),
     "gpt_oss": (
         "gpt_oss",
         {
@@ -133,7 +129,6 @@ MODELS = {
             "num_local_experts": 4,
             "num_experts_per_tok": 2,
             "sliding_window": 8,
-            "swiglu_limit": 1.0,  # which random weights reach
             "rope_parameters": SHORT_YARN | {"rope_theta": 1.5e5, "truncate": False},
         },
     ),

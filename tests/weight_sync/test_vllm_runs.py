@@ -120,7 +120,7 @@ def test_the_trainer_and_the_engine_agree_in_different_layouts(small_model, tmp_
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
-        ("glm4_moe_lite", engines.LATENT_HEADS | {"rope_parameters": None}, ""),
+        ("glm4_moe_lite", engines.LATENT_HEADS, ""),
         ("kimi_k25", engines.LATENT_HEADS, ""),
     ],
 )

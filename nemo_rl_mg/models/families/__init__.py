@@ -102,7 +102,8 @@ class Family:
     """vLLM's model builds the embedding and the output layer on every pipeline stage, though it uses each on one."""
     for_vllm: Callable[[Config], Config] = lambda config: {}
     """What `transformers` takes for granted, and vLLM must find in the config."""
-    vllm_rope_types: tuple[str, ...] = ("default", "linear", "yarn", "llama3")
+    vllm_allows: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """As `allows`, where vLLM's model takes fewer values than the trainer's."""
     vllm_has_windows_by_layer: bool = False
     load_into_vllm: Callable[[Any, Weights], Weights] = lambda model, weights: weights
     """Loads the plain tensors that vLLM's model does not know, and passes on the others."""

@@ -40,7 +40,7 @@ FAMILY = Family(
     shape,
     mtp=mtp,
     for_vllm=for_vllm,
-    vllm_rope_types=("default", "yarn"),
+    vllm_allows={"rope_type": ("default", "yarn")},
     megatron=lambda config: {"apply_rope_fusion": False},  # the fused kernel can't be given positions
     allows={"rope_interleave": (True,), "moe_layer_freq": (1,), "scoring_func": ("sigmoid",)},
     small=Small(

@@ -93,6 +93,7 @@ FAMILY = Family(
     mappings=mappings,
     megatron=megatron_options,
     has_plain_attention=False,
+    vllm_allows={"swiglu_limit": (7.0,), "rope_type": ("yarn",), "attention_factor": ()},
     vllm_has_windows_by_layer=True,
     load_into_vllm=load_into_vllm,
 )
