@@ -39,6 +39,9 @@ def open_bridge(config: ModelConfig, source: Source | None = None) -> AutoBridge
     for name, value in config.family.for_bridge.items():
         if name == "architectures" or not hasattr(hf_config, name):
             setattr(hf_config, name, value)
+    rope = getattr(hf_config, "rope_parameters", None) or {}
+    if config.family.is_tested and rope.get("rope_type") == "llama3":
+        rope["rope_type"] = "default"  # or it would refuse all but Meta's own parameters. `scale_rope` takes any.
     try:
         AutoBridge.from_hf_config(hf_config)
     except ValueError as error:

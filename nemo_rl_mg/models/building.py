@@ -64,7 +64,7 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
         chunks[-1].draft = MtpLayer(chunks[-1], model_config.mtp_names)
     for chunk in chunks:
         if family.is_tested:
-            scale_rope(chunk, hf_config)
+            scale_rope(chunk, model_config.for_transformers())
         else:  # the tested ones make each tensor in the precision that it needs
             convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
         _refuse_unusual_head(chunk)

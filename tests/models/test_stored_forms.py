@@ -54,10 +54,7 @@ def check_against(folder, twin, layout, export, plain_twin=None):
 )
 def test_a_quantised_model_has_the_gradient_of_its_twin(small_model, tmp_path, format_name, family, stacked, layout):
     folder, twin = quantised_and_twin(small_model(family, stacked=stacked), tmp_path, format_name)
-    plain_twin = None
-    if stacked:
-        oracle.load(twin).save_pretrained(plain_twin := tmp_path / "plain")
-    check_against(folder, twin, layout, tmp_path, plain_twin)
+    check_against(folder, twin, layout, tmp_path)
 
 
 QUICK_STACKS = ("qwen3_5_moe", "nemotron_h_moe")

@@ -47,18 +47,19 @@ def plain_weights(folder):
 
 def _plain(tensors):
     plain = {}
+    is_gpt_oss = any(name.endswith(".sinks") for name in tensors)
     for name, tensor in tensors.items():
         name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
         name = name.replace("model.blocks.", "model.layers.")
         if re.search(r"visual\.|vision_tower\.|mm_projector\.", name):
             continue
-        if stack := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?", name):  # gpt-oss's
+        if stack := re.fullmatch(r"(.+\.experts)\.(gate_up|down)_proj(_bias)?", name):
             kind = "bias" if stack[3] else "weight"
             for number, expert in enumerate(tensor):
-                parts = {"down": expert} if stack[2] == "down" else {"gate": expert[..., ::2], "up": expert[..., 1::2]}
-                plain |= {
-                    f"{stack[1]}.{number}.{key}_proj.{kind}": part.t().contiguous() for key, part in parts.items()
-                }
+                expert = expert.t() if is_gpt_oss else expert
+                gate, up = (expert[::2], expert[1::2]) if is_gpt_oss else expert.chunk(2)
+                parts = {"down": expert} if stack[2] == "down" else {"gate": gate, "up": up}
+                plain |= {f"{stack[1]}.{number}.{key}_proj.{kind}": part.contiguous() for key, part in parts.items()}
         else:
             plain[name] = tensor
     return plain

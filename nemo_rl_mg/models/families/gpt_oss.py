@@ -52,9 +52,12 @@ def mappings() -> list[Any]:
 
 
 def megatron_options(config: "PreTrainedConfig") -> dict[str, Any]:
-    """The bridge takes the published models' values for granted."""
-    has_window = [int(kind == "sliding_attention") for kind in config.layer_types]
-    return {"activation_func_clamp_value": config.swiglu_limit, "window_attn_skip_freq": has_window}
+    return {
+        # The bridge takes the published models' values of these for granted.
+        "activation_func_clamp_value": config.swiglu_limit,
+        "window_attn_skip_freq": [int(kind == "sliding_attention") for kind in config.layer_types],
+        "bias_dropout_fusion": False,  # which grouped experts with biases refuse
+    }
 
 
 def load_into_vllm(model: Any, weights: Weights) -> Weights:

@@ -3,6 +3,7 @@
 The other keys are masked, so it saves no work. It takes a block of queries at a time, which bounds its memory.
 """
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 QUERIES_IN_A_BLOCK = 128
 KEY_NORM_EPSILON = 1e-6
+
+# Its check compares the devices of the tensors that it saves, which the simulated GPU can't show from within a kernel.
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, determinism_check="none")
 
 
 class Indexer(nn.Module):
@@ -127,8 +131,7 @@ class SparseAttention(Attention):
         position = len(key) - len(query)
         for block, chosen in zip(query.split(QUERIES_IN_A_BLOCK), choices, strict=True):
             # Recomputed, or each block would keep its mask, which is as long as the span.
-            arguments = block, key, value, chosen, position, scale
-            outputs.append(checkpoint(_attend_chosen, *arguments, use_reentrant=False, preserve_rng_state=False))
+            outputs.append(_recomputed(_attend_chosen, block, key, value, chosen, position, scale))
             position += len(block)
         return outputs
 
