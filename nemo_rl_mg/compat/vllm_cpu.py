@@ -60,6 +60,15 @@ def _scatter_uneven_sum(self: Any, tensor: Tensor, dim: int, sizes: list[int]) -
     return self.all_reduce(tensor).split(sizes)[self.rank_in_group]
 
 
+def mend_rope(model: Any) -> None:
+    """The CPU kernel takes a token's heads to be end to end. Latent attention rotates only the end of each."""
+    from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+    for layer in model.modules():
+        if isinstance(layer, MultiHeadLatentAttentionWrapper) and layer.rotary_emb is not None:
+            layer.rotary_emb._forward_method = layer.rotary_emb.forward_native
+
+
 def mend_experts(model: Any) -> None:
     """vLLM packs experts for its CPU kernel only after the first load, and gives that kernel other ranks' experts."""
     for layer in model.modules():
@@ -70,6 +79,10 @@ def mend_experts(model: Any) -> None:
         experts = kernel.fused_experts
         tp_size = layer.moe_config.moe_parallel_config.tp_size
         vars(layer)["_load_model_weight_or_group_weight_scale"] = partial(_load_packed, experts.isa, tp_size)
+        if hasattr(layer, "_load_unquantized_expert"):  # gpt-oss
+            vars(layer)["_load_unquantized_expert"] = partial(
+                _load_alternate_rows, layer._load_unquantized_expert, experts.isa
+            )
         experts.apply = partial(_apply_local_experts, experts.apply)
 
 
@@ -100,3 +113,23 @@ def _load_packed(
         shard = torch.nn.functional.pad(shard, (0, missing_columns, 0, missing_rows))
     shard = shard.to(destination.dtype).contiguous()
     torch.ops._C.prepack_moe_weight(shard[None], destination[None], isa)
+
+
+def _load_alternate_rows(load: Callable[..., None], isa: str, place: Tensor, loaded: Tensor, shard_id: str) -> None:
+    """`place` is an expert's matrix, or every other row of it. Packing only moves values, so a mask shows where to."""
+    if place.is_meta:  # as the loader is traced
+        load(place, loaded, shard_id)
+        return
+    rows, columns = place.shape
+    step = place.stride(0) // columns
+    first_row = int(place.storage_offset()) // columns % step
+    matrix = place.as_strided((rows * step, columns), (columns, 1), place.storage_offset() - first_row * columns)
+
+    values_and_mask = matrix.new_zeros(2, *matrix.shape)
+    values, mask = values_and_mask[:, first_row::step]
+    load(values, loaded, shard_id)
+    mask.fill_(1)
+    packed = torch.empty_like(values_and_mask)
+    torch.ops._C.prepack_moe_weight(values_and_mask, packed, isa)
+    packed_values, packed_mask = packed
+    matrix.copy_(torch.where(packed_mask != 0, packed_values, matrix))

@@ -122,9 +122,9 @@ class VllmEngine:
         self.model = self._engine.apply_model(lambda model: model)[0]
         drafter = self._engine.collective_rpc("get_draft_model")[0] if recipe.drafts_by_mtp else None
         if recipe.cluster.device == "cpu":
-            vllm_cpu.mend_experts(self.model)
-            if drafter is not None:
-                vllm_cpu.mend_experts(drafter)
+            for model in filter(None, [self.model, drafter]):
+                vllm_cpu.mend_experts(model)
+                vllm_cpu.mend_rope(model)
         self.weights = VllmWeights(self.model, self._engine.vllm_config, source.family, drafter)
         if reads_weights:  # in a run, the trainer sends the first weights too
             self.weights.read(source)
