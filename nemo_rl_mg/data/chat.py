@@ -18,13 +18,8 @@ REPLY_PLACEHOLDER = "stand-in-for-the-sampled-reply"
 
 class Chat:
     def __init__(self, folder: Path, options: Data) -> None:
-        from transformers import AutoTokenizer
-
         self._options = options
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"model.name: {folder} has no tokenizer that loads: {error}") from error
+        self.tokenizer = _load_tokenizer(folder)
         if options.chat_template and not self.tokenizer.chat_template:
             raise InputError(
                 "model.name has no chat template. Set data.chat_template=false, to use prompts as they are."
@@ -166,6 +161,25 @@ class Chat:
             raise InputError("its text has half of a Unicode surrogate pair.") from error
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, dtype=np.int32)
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    """Where `transformers` knows the model or its tokenizer only by the folder's own code, tokenizer.json serves."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    loaders: list[Any] = [AutoTokenizer]
+    if (folder / "tokenizer.json").exists():
+        loaders.append(PreTrainedTokenizerFast)
+    errors = []
+    for loader in loaders:
+        try:
+            return loader.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            errors.append(error)
+    raise InputError(
+        f"model.name: {folder} has no tokenizer that loads: {errors[0]}\n"
+        "A model's own code is never run, so a tokenizer that is code needs a tokenizer.json in its place."
+    ) from errors[0]
 
 
 def _read_stop_ids(folder: Path, tokenizer_eos_id: int | None) -> set[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pydantic
 import torch
-from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
@@ -114,8 +114,9 @@ class VllmEngine:
         # vLLM's external launcher takes its place in the replica from these.
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
+        folder = source.text_folder(Path(envs.VLLM_CACHE_ROOT, "configs"))  # where an engine can always write
         try:
-            arguments = EngineArgs(**engine_arguments(recipe, source.text_folder()))
+            arguments = EngineArgs(**engine_arguments(recipe, folder))
             self._engine = LLMEngine.from_engine_args(arguments, USAGE)
         except pydantic.ValidationError as error:  # which Ray could not send to the driver
             raise InputError(f"vLLM refuses this model with these options: {error}") from None

@@ -25,6 +25,10 @@ SIDE_FILES = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    # For a vision tower, which an export keeps.
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
 ]
 FINGERPRINT_PIECES = 64  # of each file
 FINGERPRINT_PIECE_BYTES = 4096

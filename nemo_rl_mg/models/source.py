@@ -13,7 +13,7 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from nemo_rl_mg.compat.cache import cache_directory, cached
+from nemo_rl_mg.compat.cache import cached
 from nemo_rl_mg.config.schema import Model
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models import hub
@@ -123,14 +123,14 @@ class Source:
                 state[name] = reader.stored(source, Box.whole(shape)).reshape(shape)
         return state
 
-    def text_folder(self) -> Path:
+    def text_folder(self, parent: Path) -> Path:
         """Has the text model's config.json alone, for vLLM. Its path is part of the key of vLLM's compile cache."""
         text = json.dumps(self.config.for_vllm(), indent=2)
 
         def write(folder: Path) -> None:
             (folder / "config.json").write_text(text)
 
-        return cached(cache_directory() / "configs" / xxhash.xxh3_64_hexdigest(text.encode()), write)
+        return cached(parent / xxhash.xxh3_64_hexdigest(text.encode()), write)
 
     @cached_property
     def _stored(self) -> dict[str, StoredTensor]:

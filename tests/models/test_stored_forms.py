@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from nemo_rl_mg.config import load_recipe
+from nemo_rl_mg.config.schema import Data
+from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.source import Source
 from tests.support import agreement, oracle
@@ -80,6 +82,19 @@ def test_kimi_k2_runs_and_is_exported_without_its_own_code(small_model, tmp_path
     folder = rewritten(twin, tmp_path / "kimi", oracle.read_weights(twin), model_type="kimi_k2", auto_map=code)
     (folder / "own.py").write_text("raise SystemExit('the code of a model was run')")
     check_against(folder, twin, "", tmp_path)
+
+
+def test_a_tokenizer_json_serves_where_the_model_and_its_tokenizer_are_code(small_model, tmp_path):
+    source = small_model("deepseek_v3")
+    folder = rewritten(source, tmp_path / "kimi", {}, model_type="kimi_k2", auto_map={"AutoConfig": "own.Config"})
+    (folder / "own.py").write_text("raise SystemExit('the code of a model was run')")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | code))
+    assert Chat(folder, Data()).tokenizer.encode("012") == [3, 4, 5]
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(InputError, match=r"needs a tokenizer\.json"):
+        Chat(folder, Data())
 
 
 def test_a_head_of_its_own_is_not_tied_whatever_the_config_says(small_model, tmp_path):

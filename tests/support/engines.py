@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import cloudpickle
@@ -180,7 +181,9 @@ def left_unloaded(recipe, weights):
         return backend_for(selected, attn_selector_config._replace(use_sparse=False), **options)
 
     source = Source(recipe.model)
-    config = EngineArgs(**engine_arguments(recipe, source.text_folder())).create_engine_config()
+    config = EngineArgs(
+        **engine_arguments(recipe, source.text_folder(Path(os.environ["VLLM_CACHE_ROOT"])))
+    ).create_engine_config()
     no_kernel = method.UnquantizedMoeBackend.CPU, None  # a CPU has none for some of these experts
     with set_current_vllm_config(config), patch.object(method, "select_unquantized_moe_backend", lambda **_: no_kernel):
         init_distributed_environment(1, 0, local_rank=0, backend="gloo")
