@@ -24,9 +24,9 @@ other lines.
 
 In bfloat16, it is held to the same float32 model: {BFLOAT16_LOGPROBS} in the mean error of the log-probs, and a
 relative {BFLOAT16_GRADIENTS} in each gradient. There every token takes every expert, since rounding would flip close
-choices, and under sparse attention every key. The random Qwen3-Next, Qwen3.5 and Nemotron MoEs have smaller output projections there, since
-otherwise `transformers` in bfloat16 misses that tolerance too. The Qwens also have a norm epsilon of 1e-4: at 1e-6, rounding
-alone puts the gradients of `transformers` up to 0.1 off.
+choices, and under sparse attention every key. The random Qwen3-Next, Qwen3.5 and Nemotron MoEs have smaller output
+projections there, since otherwise `transformers` in bfloat16 misses that tolerance too. The Qwens also have a norm
+epsilon of 1e-4: at 1e-6, rounding alone puts the gradients of `transformers` up to 0.1 off.
 
 No cell has run on a real GPU. [The simulated one](gpus.md#the-simulated-gpu) has stand-ins for the kernels.
 """
