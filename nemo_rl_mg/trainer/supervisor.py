@@ -6,8 +6,6 @@ from pathlib import Path
 
 from nemo_rl_mg.config import RecipeSource, ResolvedRecipe, load_recipe
 from nemo_rl_mg.errors import InputError, WorkerDied, with_remedy
-from nemo_rl_mg.resolve.memory.plan import warn_meanwhile_unless_it_fits
-from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.tracking.terminal import Terminal, logging_to
 from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.stopping import Stopping
@@ -25,6 +23,10 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
         raise InputError("data.train is required.")
     terminal = Terminal()
     with Stopping(recipe, started) as stopping, logging_to(terminal):
+        # These import torch and transformers, which takes seconds. A misspelt key has been reported by now.
+        from nemo_rl_mg.resolve.memory.plan import warn_meanwhile_unless_it_fits
+        from nemo_rl_mg.resolve.recipe import resolve
+
         recipe = resolve(recipe)
         warn_meanwhile_unless_it_fits(recipe)
         with RunDirectory(recipe) as directory, logging_to(directory.log_handler()):
@@ -33,7 +35,7 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
 
 
 def _run_to_the_end(recipe: ResolvedRecipe, directory: RunDirectory, terminal: Terminal, stopping: Stopping) -> None:
-    # These import torch and Ray, which takes seconds. A mistake in the recipe has been reported by now.
+    # These import Ray, which takes seconds more. A mistake in the recipe has been reported by now.
     from nemo_rl_mg.trainer.assembly import assemble
     from nemo_rl_mg.trainer.inputs import read_inputs
     from nemo_rl_mg.trainer.loop import run_steps

@@ -36,6 +36,7 @@ FAULTS = {
     "megatron_layers": [
         (MEGATRON + "ssm/gated_delta_net/gdn.py", "cu_seqlens is not supported for torch_chunk_gated_delta_rule"),
     ],
+    "meta_device": [(MEGATRON + "parallel_state.py", 'backend="gloo"')],
     "ray_loopback": [
         ("ray/_private/services.py", "    return node_ip_address_from_perspective(address)"),
         # It looks for its cloud before it looks whether statistics are on.
