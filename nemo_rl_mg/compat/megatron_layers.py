@@ -1,5 +1,7 @@
 """Puts portable code where Megatron's layers call a missing package and offer no slot in their spec."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -7,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_mg.compat.megatron_ddp import wait_for_parameters
+
+DELTA_CHUNK = 64  # tokens
 
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # keeps what a fused kernel would
 
@@ -48,11 +53,17 @@ def supply_gated_delta_net(convolution: Callable[..., Tensor]) -> None:
             return _recomputed(gdn.torch_chunk_gated_delta_rule, **arguments)
         lengths = cu_seqlens.diff().tolist()
         by_sequence = [arguments.pop(name).split(lengths, 1) for name in ("q", "k", "v", "g", "beta")]
-        outputs = []
-        for tensors in zip(*by_sequence, strict=True):
-            output, _ = _recomputed(gdn.torch_chunk_gated_delta_rule, *tensors, **arguments)
-            outputs.append(output)
-        return torch.cat(outputs, 1), None
+        # A call is mostly a loop over a chunk's tokens. So sequences of as many chunks share one, padded on the right.
+        by_chunks: dict[int, list[int]] = defaultdict(list)
+        for index, length in enumerate(lengths):
+            by_chunks[math.ceil(length / DELTA_CHUNK)].append(index)
+        outputs = {}
+        for indices in by_chunks.values():
+            rows = [pad_sequence([tensors[index][0] for index in indices], batch_first=True) for tensors in by_sequence]
+            chunk_size = min(DELTA_CHUNK, rows[0].shape[1])
+            output, _ = _recomputed(gdn.torch_chunk_gated_delta_rule, *rows, chunk_size=chunk_size, **arguments)
+            outputs |= {index: row[: lengths[index]] for index, row in zip(indices, output, strict=True)}
+        return torch.cat([outputs[index] for index in range(len(lengths))])[None], None
 
     if not common.HAVE_FLA:
         common.HAVE_FLA = True
