@@ -8,6 +8,7 @@ from megatron.bridge import AutoBridge
 from megatron.bridge.models.conversion.model_bridge import ModelConfigNotSupportedError
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.module import MegatronModule, convert_module_to_dtype_except_fp32_marked
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from nemo_rl_mg.compat.megatron_layers import mend_layers
 from nemo_rl_mg.config import ResolvedRecipe
@@ -19,6 +20,8 @@ from nemo_rl_mg.models.mtp import MtpLayer
 from nemo_rl_mg.models.options import megatron_options, window_options
 from nemo_rl_mg.models.portable import specs
 from nemo_rl_mg.models.rope import rope_options, scale_rope
+
+TRANSFORMERS_LATENT_EPSILON = 1e-6
 
 
 def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: ModelConfig) -> list[MegatronModule]:
@@ -67,6 +70,8 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
             scale_rope(chunk, model_config.for_transformers())
         else:  # the tested ones make each tensor in the precision that it needs
             convert_module_to_dtype_except_fp32_marked(chunk, getattr(torch, recipe.model.dtype))
+        if family.is_tested and recipe.generation.backend == "transformers":
+            _take_latent_norms_from_transformers(chunk)
         _refuse_unusual_head(chunk)
         mend_layers(chunk)
     return list(chunks)
@@ -75,6 +80,16 @@ def build_chunks(bridge: AutoBridge, recipe: ResolvedRecipe, model_config: Model
 def _of_tested_family(config: Any, hf_config: Any) -> dict[str, Any]:
     """Some of the bridge's families never tie their embeddings, whatever the config says."""
     return rope_options(config) | {"share_embeddings_and_output_weights": hf_config.tie_word_embeddings}
+
+
+def _take_latent_norms_from_transformers(chunk: MegatronModule) -> None:
+    """Its epsilon is fixed there, where vLLM and Megatron take the config's. The trainer follows its generator."""
+    for attention in chunk.modules():
+        if isinstance(attention, MLASelfAttention):
+            for name in ("q_layernorm", "kv_layernorm", "linear_q_up_proj", "linear_kv_up_proj"):  # or fused with those
+                norm = getattr(attention, name, None)
+                if hasattr(norm, "eps"):
+                    vars(norm)["eps"] = TRANSFORMERS_LATENT_EPSILON
 
 
 def _set_option(config: Any, name: str, value: object) -> None:

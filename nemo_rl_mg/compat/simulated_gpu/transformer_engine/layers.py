@@ -71,11 +71,16 @@ def te_general_grouped_gemm(
     workspace_bytes: int,
     accumulates: bool,
     *_: object,
-) -> list[None]:
-    assert not any(bias.numel() for bias in biases)
-    for a, b, out in zip(all_a, all_b, outs[0].split(rows) if is_one_output else outs, strict=True):
-        _store(out, _product(a, transposes_a, b, transposes_b), accumulates)
-    return [None] * len(biases)
+) -> list[Tensor]:
+    """In a gradient's product, the `biases` are filled with their own gradients. Without biases, they are empty."""
+    for a, b, out, bias in zip(all_a, all_b, outs[0].split(rows) if is_one_output else outs, biases, strict=True):
+        result = _product(a, transposes_a, b, transposes_b)
+        if bias.numel() and is_gradient:
+            bias.data.copy_(b.float().sum(0))
+        elif bias.numel():
+            result += bias
+        _store(out, result, accumulates)
+    return biases
 
 
 def _store(out: Tensor, result: Tensor, accumulates: bool) -> None:
