@@ -57,7 +57,7 @@ def supply_gated_delta_net(convolution: Callable[..., Tensor]) -> None:
         by_chunks: dict[int, list[int]] = defaultdict(list)
         for index, length in enumerate(lengths):
             by_chunks[math.ceil(length / DELTA_CHUNK)].append(index)
-        outputs = {}
+        outputs: dict[int, Tensor] = {}
         for indices in by_chunks.values():
             rows = [pad_sequence([tensors[index][0] for index in indices], batch_first=True) for tensors in by_sequence]
             chunk_size = min(DELTA_CHUNK, rows[0].shape[1])
