@@ -33,15 +33,16 @@ class Source:
 
     def __init__(self, model: Model, has_mtp: bool = False) -> None:
         self._model = model
-        self.mtp_names = config_of(model).mtp_names if has_mtp else None
+        self._declared = config_of(model)  # before the tensors have been looked at
+        self.mtp_names = self._declared.mtp_names if has_mtp else None
         self.folder = hub.fetch(model.name)
-        self.family = config_of(model).family
-        self._layers = config_of(model).shape.layers
+        self.family = self._declared.family
+        self._layers = self._declared.shape.layers
 
     @cached_property
     def config(self) -> ModelConfig:
         """`transformers` does not tie a head that is stored with values of its own, whatever the config says."""
-        config = config_of(self._model)
+        config = self._declared
         overrides = self._model.config_overrides
         if config.values.get("tie_word_embeddings") and "tie_word_embeddings" not in overrides and self._has_own_head():
             return config_of(self._model.replace(config_overrides=overrides | {"tie_word_embeddings": False}))
@@ -50,7 +51,7 @@ class Source:
     @cached_property
     def weights(self) -> dict[str, Weight]:
         """All that it stores, by their stored names."""
-        return weights_of(self._stored, config_of(self._model).quantisation)
+        return weights_of(self._stored, self._declared.quantisation)
 
     @cached_property
     def views(self) -> dict[str, View]:
