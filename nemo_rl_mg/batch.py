@@ -264,6 +264,25 @@ class Batch:
         per_token = {name: take(values, response_slices) for name, values in self._unjoined_per_token.items()}
         return selected._with_per_token(per_token)
 
+    def by_episode(self) -> Self:
+        """With each episode as one sequence, and no routes: for advantages and weights, and not for a model.
+
+        An agent's episode may have several branches, each a sequence. The field "episodes" is then equal for them, and
+        they lie together, so per-token fields keep their order. Their other per-sequence fields are equal too.
+        """
+        if "episodes" not in self:
+            return self
+        _, episode_of_sequence, branches = self["episodes"].unique_consecutive(return_inverse=True, return_counts=True)
+        firsts = branches.cumsum(0) - branches
+        joined = type(self)(
+            tokens=self.tokens,
+            is_response=self.is_response,
+            lengths=self.lengths.new_zeros(len(firsts)).index_add(0, episode_of_sequence, self.lengths),
+            groups=self.groups[firsts],
+            per_sequence={name: values[firsts] for name, values in self.per_sequence.items()},
+        )
+        return joined._with_per_token(dict(self._unjoined_per_token))
+
     def split_groups(self, count: int) -> list[Self]:
         """Up to `count` disjoint batches of whole groups."""
         shares = self.groups.unique().tensor_split(count)

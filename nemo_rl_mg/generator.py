@@ -11,7 +11,8 @@ from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.data.chat import Chat
-from nemo_rl_mg.data.columns import Example, Messages
+from nemo_rl_mg.data.columns import Example
+from nemo_rl_mg.data.messages import Messages, is_message
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
@@ -87,12 +88,7 @@ class Generator:
         with self._sampler.group(self._recipe.generation, position, most_tokens) as sampler:
             requests = [sampler.sample(prompt.ids, max_new_tokens, index) for index in range(count)]
             completions = await asyncio.gather(*requests)
-        samples = []
-        for completion in completions:
-            sample = Sample(prompt, prompt.ids)
-            sample.extend(completion)
-            samples.append(sample)
-        return samples
+        return [Sample.of_one_reply(prompt, completion) for completion in completions]
 
     def _tokenize(self, prompt: Any, index: int, max_new_tokens: int) -> Prompt:
         try:
@@ -131,7 +127,7 @@ def _positive(name: str, value: int | None, default: int) -> int:
 def _is_messages(prompt: Any) -> bool:
     if not isinstance(prompt, Sequence) or not prompt:
         return False
-    return all(isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt)
+    return all(is_message(message) for message in prompt)
 
 
 def _token_ids(prompt: Any, vocab_size: int) -> np.ndarray:

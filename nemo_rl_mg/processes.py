@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
+import resource
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 # From <linux/prctl.h> and <malloc.h>.
 PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 
@@ -16,6 +18,18 @@ def die_with_parent() -> None:
     """The kernel sees to it, so it works on a process that is stopped, or stuck outside Python."""
     libc = ctypes.CDLL(None)
     libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, even if it has a session of its own."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def allow_many_files() -> None:
+    """The usual limit is 1,024, and each call that is waiting holds a socket."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def reuse_freed_memory() -> None:

@@ -19,9 +19,15 @@ EPSILON = 1e-6
 
 def with_advantages(batch: Batch, recipe: ResolvedRecipe) -> Batch:
     """With a critic's `values`, it also adds the `returns` that the critic learns."""
-    algorithm = recipe.algorithm
-    if algorithm.advantage == "none":
+    if recipe.algorithm.advantage == "none":
         return batch
+    return batch.with_token_fields(**_estimate(batch.by_episode(), recipe))
+
+
+def _estimate(batch: Batch, recipe: ResolvedRecipe) -> dict[str, Tensor]:
+    """[R] each. Each sequence of this batch is a whole episode."""
+    algorithm = recipe.algorithm
+    fields = {}
     rewards = batch["rewards"].double() - overlong_penalties(batch, recipe)
 
     # An estimator by token pays the KL penalty at each token. One by sequence pays its sum, out of the reward.
@@ -44,12 +50,12 @@ def with_advantages(batch: Batch, recipe: ResolvedRecipe) -> Batch:
         token_rewards = at_last_token(rewards, batch) - kl_penalties
         advantages = generalised_advantages(token_rewards, batch, algorithm)
         # Before whitening, since the critic learns in the rewards' own scale.
-        batch = batch.with_token_fields(returns=advantages.float() + batch["values"])
+        fields["returns"] = advantages.float() + batch["values"]
         advantages = whiten(advantages)
     else:
         penalised = batch.with_sequence_fields(rewards=sequence_rewards.float())
         advantages = _custom_advantages(algorithm.advantage, penalised)
-    return batch.with_token_fields(advantages=advantages.float())
+    return fields | {"advantages": advantages.float()}
 
 
 def overlong_penalties(batch: Batch, recipe: ResolvedRecipe) -> Tensor | float:
@@ -57,12 +63,13 @@ def overlong_penalties(batch: Batch, recipe: ResolvedRecipe) -> Tensor | float:
 
     With `max_new_tokens` 10 and a share of 0.2, the buffer is 2 tokens: lengths 8, 9 and 10 pay 0, half and all of it.
     """
-    max_new_tokens = recipe.generation.max_new_tokens
-    buffer_tokens = recipe.algorithm.overlong_share * max_new_tokens
-    if not buffer_tokens:
+    if not recipe.algorithm.overlong_share:
         return 0.0
-    tokens_left = max_new_tokens - batch.response_lengths.double()
-    buffer_used = (1 - tokens_left / buffer_tokens).clamp(0, 1)
+    if "used_share" in batch:  # an agent's limit is for each call, and a data source may have its own
+        used_share = batch["used_share"]
+    else:
+        used_share = batch.response_lengths.double() / recipe.generation.max_new_tokens
+    buffer_used = (1 - (1 - used_share) / recipe.algorithm.overlong_share).clamp(0, 1)
     return recipe.algorithm.overlong_penalty * buffer_used
 
 

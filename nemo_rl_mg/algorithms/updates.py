@@ -14,7 +14,7 @@ def minibatches(batch: Batch, recipe: ResolvedRecipe, keep_idle: bool = False) -
     result = []
     for minibatch in batch.split_groups(recipe.train.updates_per_step):
         # Each token's weight in the mean is set first, so leaving samples out changes no denominator.
-        minibatch = minibatch.with_token_fields(loss_weights=loss_weights(minibatch, recipe))
+        minibatch = minibatch.with_token_fields(loss_weights=loss_weights(minibatch.by_episode(), recipe))
         if drops_idle:
             minibatch = _without_idle(minibatch)
         result.append(minibatch)

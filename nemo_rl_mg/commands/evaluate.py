@@ -22,10 +22,12 @@ from nemo_rl_mg.rollout.demonstrations import demonstration
 from nemo_rl_mg.rollout.episodes import Episodes
 from nemo_rl_mg.rollout.samples import Sample
 from nemo_rl_mg.tracking.terminal import Terminal, logging_to
+from nemo_rl_mg.trainer.agents import start_agents
 from nemo_rl_mg.trainer.checkpoints import FORMAT
+from nemo_rl_mg.trainer.directory import json_lines
 from nemo_rl_mg.trainer.inputs import prepare_models, validation_prompts
 from nemo_rl_mg.trainer.models import start_models
-from nemo_rl_mg.trainer.recording import sample_row
+from nemo_rl_mg.trainer.recording import rollout_rows
 from nemo_rl_mg.trainer.summaries import Metrics
 from nemo_rl_mg.trainer.validation import has_validation_loss, validation_metrics
 
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(written: Recipe) -> Metrics:
     """The engines read the weights themselves. A trainer starts only for a loss, as of `sft` and `distill`."""
-    if written.data.validation is None:
+    if not written.data.files("validation"):
         raise InputError("data.validation is required.")
     if not has_validation_loss(written):
         written = written.replace(parallel=Parallel())  # the trainer's layout need not fit these devices
@@ -54,7 +56,7 @@ def evaluate(written: Recipe) -> Metrics:
         folder = _new_folder(Path(recipe.output.dir))
         recipe = recipe.replace(output=recipe.output.replace(dir=str(folder)))
         files.write_text(folder / "recipe.yaml", dump_recipe(recipe))
-        rewards = exits.enter_context(RewardPool(recipe.rewards, recipe.scoring, folder / "logs/rewards.log"))
+        rewards = exits.enter_context(RewardPool.of(recipe, folder / "logs/rewards.log"))
         with terminal.stage("Starting Ray"):
             cluster = exits.enter_context(Cluster(recipe))
 
@@ -76,11 +78,14 @@ def _roll_out(
 ) -> list[list[Sample]]:
     recipe = cluster.recipe
     build_kernels(recipe)
-    with start_engines(cluster, chat.stop_ids, reads_weights=True) as engines:
+    with (
+        start_agents(cluster, terminal) as agents,
+        start_engines(cluster, chat.stop_ids, reads_weights=True) as engines,
+    ):
         with terminal.stage(f"Starting the generator ({recipe.generation.backend} on {recipe.cluster.device})"):
             engines.wait_until_started()
         engines.resume()
-        episodes = Episodes(recipe, chat, rewards, engines, longest_prompt(recipe))
+        episodes = Episodes(recipe, chat, rewards, engines, longest_prompt(recipe), agents)
         with terminal.stage(f"Sampling for {len(prompts)} prompts"):
             return engines.run(episodes.roll_out_validation(prompts, step), recover=lambda: _restart_dead(engines))
 
@@ -118,5 +123,5 @@ def _new_folder(output: Path) -> Path:
 
 
 def _write_samples(file: Path, groups: list[list[Sample]], chat: Chat) -> None:
-    rows = [sample_row(sample, chat) for group in groups for sample in group if sample.completions]
-    files.write_text(file, "".join(json.dumps(row) + "\n" for row in rows))
+    samples = [sample for group in groups for sample in group]
+    files.write_text(file, json_lines(rollout_rows(samples, chat, advantages={})))

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from nemo_rl_mg.config.keys import explain, keys
+from nemo_rl_mg.config.keys import ANY_SOURCE, explain, keys
 from nemo_rl_mg.config.recipe import Recipe
 from nemo_rl_mg.config.roles import check_roles
 from nemo_rl_mg.config.section import merged
@@ -24,7 +24,7 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 Values = dict[str, Any]
 
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
-CODE_KEYS = ("reward", "reward.function", "environment.name", "algorithm.advantage", "algorithm.loss")
+CODE_KEYS = ("reward", "reward.function", "environment.name", "agent.name", "algorithm.advantage", "algorithm.loss")
 PATH_KEYS = ("model.name", "critic.model.name", "teacher.model.name", "data.train", "data.validation", *CODE_KEYS)
 
 
@@ -158,9 +158,10 @@ def _anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
     if isinstance(values, dict):
         anchored = {}
         for name, value in values.items():
-            inner_key = f"{key}.{name}" if key else str(name)
-            anchored[name] = _anchor_paths(value, folder, inner_key)
+            anchored[name] = _anchor_paths(value, folder, _inner_key(key, name))
         return anchored
+    if key == "agent.command" and isinstance(values, list):
+        return [_anchor_argument(argument, folder) for argument in values]
     if key not in PATH_KEYS:
         return values
     if isinstance(values, list):
@@ -171,6 +172,25 @@ def _anchor_paths(values: Any, folder: Path, key: str = "") -> Any:
         file, colon, function = values.rpartition(":")  # a built-in, such as math, has no file
         return _anchor_path(file, folder) + colon + function
     return _anchor_path(values, folder)
+
+
+def _inner_key(key: str, name: object) -> str:
+    """A data source's keys count as the recipe's own: data.sources.web.reward is reward."""
+    if key == "data.sources":
+        return ANY_SOURCE
+    if key == ANY_SOURCE:
+        return f"data.{name}" if name in ("train", "validation") else str(name)
+    return f"{key}.{name}" if key else str(name)
+
+
+def _anchor_argument(argument: Any, folder: Path) -> Any:
+    """Only what looks like a file's name: a word such as `run` may be a subcommand, and a file by chance."""
+    if not isinstance(argument, str) or not ("." in argument or "/" in argument):
+        return argument
+    for base in (Path(), folder):
+        if os.path.isfile(base / argument):  # noqa: PTH113 (pathlib raises on a name that is too long)
+            return str((base / argument).absolute())
+    return argument
 
 
 def _anchor_path(name: str, folder: Path) -> str:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from nemo_rl_mg.config.recipe import Recipe
-from nemo_rl_mg.config.schema import Lora, Reward
+from nemo_rl_mg.config.schema import Agent, DataSource, Environment, Lora, Reward
 from nemo_rl_mg.errors import nearest
 
 JsonSchema = dict[str, Any]
@@ -22,6 +22,8 @@ TYPE_WORDS = {
     "null": "null",
     "object": "a mapping",
 }
+INNER_SECTIONS = {section.__name__: section for section in (Agent, Environment, Lora, Reward)}
+ANY_SOURCE = "data.sources.NAME"
 BOUND_SIGNS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
@@ -53,9 +55,13 @@ def _fields() -> dict[str, JsonSchema]:
         section = definitions[_class_name(field)]
         for key, key_field in section["properties"].items():
             fields[f"{name}.{key}"] = key_field
-            if key == "lora":  # the only key that has keys of its own
+            # Two keys have keys of their own.
+            if key == "lora":
                 for lora_key, lora_field in definitions["Lora"]["properties"].items():
                     fields[f"{name}.lora.{lora_key}"] = lora_field
+            if key == "sources":
+                for source_key, source_field in definitions["DataSource"]["properties"].items():
+                    fields[f"{ANY_SOURCE}.{source_key}"] = source_field
     return fields
 
 
@@ -69,7 +75,7 @@ def _allowed(field: JsonSchema) -> str:
     if "anyOf" in field:
         return " or ".join(_allowed(option) for option in field["anyOf"])
     if "$ref" in field:
-        section = Lora if _class_name(field) == "Lora" else Reward
+        section = INNER_SECTIONS[_class_name(field)]
         return f"a mapping of {', '.join(section.model_fields)}"
     if "pattern" in field:
         return f"text that starts with {field['pattern'].lstrip('^')}"
@@ -92,7 +98,11 @@ def explain(error: ValidationError, values: dict[str, Any]) -> list[str]:
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
         key = _key_at(path)
-        if problem["type"] == "extra_forbidden" and key == "reward":
+        if key == "data.sources" and len(path) > 3:
+            key = ".".join(path[:4])
+            if key not in sentences or problem["type"] == "extra_forbidden":
+                sentences[key] = _sentence_of_source(problem, path)
+        elif problem["type"] == "extra_forbidden" and key == "reward":
             # This says more than the earlier problems of `reward`, which are that it is not text.
             sentences[key] = f"{path[-1]} is not a key of a reward.{nearest(path[-1], Reward.model_fields)}"
         elif key not in sentences:
@@ -124,13 +134,28 @@ def _sentence(problem: ErrorDetails, key: str, values: dict[str, Any]) -> str:
     return f"{key} is a section, not a value. Its keys are {', '.join(_keys_in(key))}."
 
 
+def _sentence_of_source(problem: ErrorDetails, path: list[str]) -> str:
+    """`path` is like data, sources, web, agent, max_calls."""
+    key = ".".join(path[:4])
+    if problem["type"] == "extra_forbidden":
+        if len(path) == 4:
+            return f"{key} is not a key.{nearest(path[3], DataSource.model_fields)}"
+        section = INNER_SECTIONS[path[3].capitalize()]
+        return f"{path[-1]} is not a key of {key}.{nearest(path[-1], section.model_fields)}"
+    known_as = f"{ANY_SOURCE}.{path[3]}"
+    if path[3] in ("agent", "environment") and len(path) > 4:
+        key = ".".join(path[:5])
+        known_as = ".".join(path[3:5])
+    return f"{key} must be {keys()[known_as].allowed}, not {json.dumps(problem['input'], default=str)}."
+
+
 def _keys_in(section: str) -> list[str]:
     return [key for key in keys() if key.startswith(f"{section}.")]
 
 
 def _suggestion(wrong: str) -> str:
     section, _, name = wrong.rpartition(".")
-    in_other_sections = [key for key in keys() if key.rpartition(".")[2] == name]
+    in_other_sections = [key for key in keys() if key.rpartition(".")[2] == name and ANY_SOURCE not in key]
     if in_other_sections:
         return f" Did you mean {' or '.join(in_other_sections)}?"
     if not section:

@@ -6,9 +6,11 @@ from pydantic import model_validator
 
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.config.schema import (
+    Agent,
     Cluster,
     Critic,
     Data,
+    Endpoint,
     Environment,
     Generation,
     Model,
@@ -24,6 +26,7 @@ from nemo_rl_mg.config.schema import (
     Validation,
 )
 from nemo_rl_mg.config.section import Section, Text
+from nemo_rl_mg.config.tasks import Task, as_rewards, check_tasks, task_of
 
 Role = Literal["policy", "critic", "teacher"]
 
@@ -37,6 +40,8 @@ class Recipe(Section):
     """`math`, your own as `my_file.py:function`, or a list. null, the default of `sft` and `distill`, gives none."""
     scoring: Scoring = Scoring()
     environment: Environment = Environment()
+    agent: Agent = Agent()
+    endpoint: Endpoint = Endpoint()
     generation: Generation = Generation()
     validation: Validation = Validation()
     algorithm: Algorithm = Algorithm()
@@ -50,15 +55,24 @@ class Recipe(Section):
 
     @property
     def rewards(self) -> list[Reward]:
-        if self.reward is None:
-            return []
-        if isinstance(self.reward, str):
-            return [Reward(function=self.reward)]
-        return [Reward(function=reward) if isinstance(reward, str) else reward for reward in self.reward]
+        """Without those that a data source has of its own."""
+        return as_rewards(self.reward)
+
+    def task_of(self, source: str | None) -> Task:
+        return task_of(self, source)
+
+    @property
+    def tasks(self) -> list[Task]:
+        """The recipe's own, and that of each source in `data.sources`."""
+        return [self.task_of(source) for source in (None, *self.data.sources)]
 
     @property
     def has_rewards(self) -> bool:
-        return bool(self.rewards or self.environment.name)
+        return any(task.has_rewards for task in self.tasks)
+
+    @property
+    def needs_rewards(self) -> bool:
+        return self.algorithm.advantage != "none" or self.algorithm.dynamic_sampling
 
     @property
     def generates(self) -> bool:
@@ -136,11 +150,9 @@ class Recipe(Section):
                 raise ValueError(f"optimizer.{key} must be at most optimizer.lr, {optimizer.lr}.")
         if self.data.system_prompt is not None and not self.data.chat_template:
             raise ValueError("data.system_prompt needs data.chat_template.")
-        if self.environment.name and not self.data.chat_template:
-            raise ValueError("environment.name needs data.chat_template.")
-        needs_rewards = self.algorithm.advantage != "none" or self.algorithm.dynamic_sampling
-        if needs_rewards and not self.has_rewards:
-            raise ValueError("reward can be empty only with an environment.name.")
+        check_tasks(self)
+        if self.needs_rewards and not self.has_rewards:
+            raise ValueError("reward can be empty only with an environment.name or an agent.")
         if self.data.prompt_template and "{prompt}" not in self.data.prompt_template:
             raise ValueError("data.prompt_template must have {prompt} in it.")
         if train.max_staleness and not dedicated:

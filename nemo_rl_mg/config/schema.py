@@ -58,6 +58,8 @@ class Cluster(Section):
     """Machines. More than one needs `cluster.address`."""
     devices_per_node: Count = 1
     """GPUs; processes on CPU."""
+    agents_per_node: Count = 64
+    """Episodes of an `agent` that run at once on each, every one in processes of its own."""
     device_memory_gib: Positive = 80.0
     """Of each GPU, for `plan` and for the warning that a run won't fit."""
     host_memory_gib: Positive = 1536.0
@@ -93,6 +95,84 @@ class Parallel(Section):
     """Reduce gradients during the backward pass, and gather parameters during the forward pass."""
 
 
+class Reward(Section):
+    function: Text
+    """`math`, `my_file.py:function` or `my.module:function`."""
+    weight: float = 1.0
+    """A sample's reward is the weighted sum."""
+    name: Text | None = None
+    """Its name in the metrics. By default, the function's."""
+    sources: list[Text] | None = None
+    """The data sources that it scores. By default, all."""
+    options: dict[str, Any] = {}
+    """More keyword arguments for it."""
+
+
+class Scoring(Section):
+    workers: Count | Literal["auto"] = "auto"
+    """Processes that call the reward functions. `auto` is half of the cores, and at most 16."""
+    max_concurrent_calls: Count = 256
+    """Calls of async reward functions that may wait at once. They share one more process."""
+    timeout_seconds: Positive = 60.0
+    """A call that takes longer is ended, and its sample left out."""
+    max_failure_share: Share = 0.5
+    """The run stops if more of a step's samples fail, in the reward, the environment or the agent."""
+
+
+class Environment(Section):
+    name: Text | None = None
+    """`my_file.py:Class`, for episodes of several turns, or `openenv`, for a server at `options.url`."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for the class."""
+    max_turns: Count = 8
+    """Replies in one episode."""
+    timeout_seconds: Positive = 300.0
+    """An episode is left out if one of its environment's calls takes longer."""
+
+
+class Agent(Section):
+    name: Text | None = None
+    """`my_agent.py:function`, which calls the policy with an OpenAI or Anthropic client."""
+    command: Annotated[list[str], Field(min_length=1)] | None = None
+    """Or a program and its arguments, which is run for each episode."""
+    options: dict[str, Any] = {}
+    """More keyword arguments for the function."""
+    max_calls: Count = 200
+    """To the policy, in one episode. A further one is refused."""
+    timeout_seconds: Positive = 600.0
+    """An episode is left out if its agent goes this long without waiting for the policy."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.name or self.command)
+
+
+class Endpoint(Section):
+    host: Text = "127.0.0.1"
+    """The address at which agents call the policy. `node` is the driver's in the cluster, which other nodes need."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """0 takes a free one."""
+    max_request_mib: Positive = 16.0
+    """A larger request is refused."""
+
+
+class DataSource(Section):
+    train: Files | None = None
+    """Its own files. Without any, it has the rows of `data.train` that name it in their `data_source`."""
+    validation: Files | None = None
+    """Likewise, of held-out prompts."""
+    weight: NonNegative | None = None
+    """Its share of the prompts, against the other sources' 1. If no source has one, each row counts the same."""
+    reward: Text | list[Text | Reward] | None = "inherit"
+    """In place of the recipe's `reward`."""
+    agent: Agent | None = None
+    """In place of the recipe's `agent` and `environment`."""
+    environment: Environment | None = None
+    """Likewise."""
+    max_new_tokens: Count | None = None
+    """A lower limit than `generation.max_new_tokens`."""
+
+
 class Data(Section):
     train: Files | None = None
     """A file, a glob, a hub data set as `owner/name[:config][@split]`, or a list of them. Training needs it."""
@@ -116,39 +196,21 @@ class Data(Section):
     """Text with `{prompt}` in it, which takes the place of the last user message."""
     chat_template_options: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
+    shuffle: bool = True
+    """Shuffle each epoch anew. With false, rows are taken in their given order, as for a curriculum."""
+    sources: dict[str, DataSource] = {}
+    """Settings of their own for some data sources, by name."""
 
-
-class Reward(Section):
-    function: Text
-    """`math`, `my_file.py:function` or `my.module:function`."""
-    weight: float = 1.0
-    """A sample's reward is the weighted sum."""
-    name: Text | None = None
-    """Its name in the metrics. By default, the function's."""
-    sources: list[Text] | None = None
-    """The data sources that it scores. By default, all."""
-    options: dict[str, Any] = {}
-    """More keyword arguments for it."""
-
-
-class Scoring(Section):
-    workers: Count | Literal["auto"] = "auto"
-    """Processes that call the reward functions. `auto` is half of the cores, and at most 16."""
-    timeout_seconds: Positive = 60.0
-    """A call that takes longer is ended, and its sample left out."""
-    max_failure_share: Share = 0.5
-    """The run stops if more of a step's samples fail, in the reward or the environment."""
-
-
-class Environment(Section):
-    name: Text | None = None
-    """`my_file.py:Class`, for episodes of several turns."""
-    options: dict[str, Any] = {}
-    """Keyword arguments for the class."""
-    max_turns: Count = 8
-    """Replies in one episode."""
-    timeout_seconds: Positive = 300.0
-    """An episode is left out if one of its environment's calls takes longer."""
+    def files(self, split: str) -> list[tuple[str | None, list[str]]]:
+        """Of "train" or "validation", each list with the source that has named it, if one has."""
+        sections: dict[str | None, Data | DataSource] = {None: self}
+        sections.update(self.sources.items())
+        files = []
+        for source, section in sections.items():
+            names = getattr(section, split)
+            if names is not None:
+                files.append((source, [names] if isinstance(names, str) else names))
+        return files
 
 
 class Sampling(Section):
@@ -169,7 +231,11 @@ class Sampling(Section):
 
 class Generation(Sampling):
     max_new_tokens: Count = 512
-    """The longest response. In an episode of several turns, the environment's tokens count too."""
+    """The longest response, in which an environment's tokens count too. For an agent, that of each call."""
+    tool_parser: Text | None = None
+    """One of vLLM's, such as `hermes`, which reads a reply's tool calls. By default, the chat template decides."""
+    reasoning_parser: Text | None = None
+    """Likewise, for its thinking."""
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vllm on GPU and transformers on CPU."""
     dedicated_devices: Whole = 0

@@ -1,30 +1,38 @@
 """The one place where text becomes tokens."""
 
-import json
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-import jinja2
 import numpy as np
 
 from nemo_rl_mg.config.schema import Data
-from nemo_rl_mg.data.columns import Message, Messages
+from nemo_rl_mg.data.messages import Message, Messages, is_trained_reply, read_messages
+from nemo_rl_mg.data.template import QUESTION, Template
+from nemo_rl_mg.data.tokenizer import load_tokenizer, read_stop_ids
+from nemo_rl_mg.data.tools import Tools
 from nemo_rl_mg.errors import InputError
 
-Tools = list[Any]  # as `apply_chat_template` takes them: JSON schemas, or functions
-
-REPLY_PLACEHOLDER = "stand-in-for-the-sampled-reply"
+HARMONY_END = "<|end|>"  # gpt-oss ends a reply with <|return|>, which its template then rewrites as this
+CHARACTERS_PER_TOKEN = 8  # more than most text has
+CUT_TOKENS = 1000  # far more than cutting a text can add to its tokens
 
 
 class Chat:
+    """Except for `format_prompt`, it takes messages as `read_messages` gives them."""
+
     def __init__(self, folder: Path, options: Data) -> None:
         self._options = options
-        self.tokenizer = _load_tokenizer(folder)
+        self.tokenizer = load_tokenizer(folder)
         if options.chat_template and not self.tokenizer.chat_template:
             raise InputError(
                 "model.name has no chat template. Set data.chat_template=false, to use prompts as they are."
             )
-        self.stop_ids = _read_stop_ids(folder, self.tokenizer.eos_token_id)
+        self.stop_ids = read_stop_ids(folder, self.tokenizer.eos_token_id)
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer, self.stop_ids, self._options.chat_template_options)
 
     def is_understood_by(self, other: "Chat") -> bool:
         """Whether each of our tokens has the same id there. It may have more tokens, such as those for thinking."""
@@ -37,10 +45,7 @@ class Chat:
                 raise InputError("a prompt of messages needs data.chat_template.")
             return self._apply_prompt_template(prompt)
 
-        if isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
-        else:
-            messages = [dict(message) for message in prompt]  # copies, since one is about to change
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt)
         user_messages = [message for message in messages if message["role"] == "user"]
         if user_messages:
             last = user_messages[-1]
@@ -50,36 +55,45 @@ class Chat:
             messages.insert(0, {"role": "system", "content": system_prompt})
         return messages
 
-    def encode(self, prompt: str | Messages, tools: Tools | None = None) -> np.ndarray:
-        """A template writes its own BOS token. Plain text gets the tokenizer's, unless it starts with one."""
+    def encode(self, prompt: str | Messages, tools: Tools | None = None, most: int | None = None) -> np.ndarray:
+        """Plain text is the user's own rendering, so it may spell special tokens.
+
+        It gets the tokenizer's BOS token, unless it starts with one. A template writes its own. `most` is as below.
+        """
         if isinstance(prompt, str):
             bos = self.tokenizer.bos_token
             has_bos = bool(bos) and prompt.startswith(bos)
-            return self._tokenize(prompt, add_special_tokens=not has_bos)
+            return _up_to(most, prompt, partial(self._tokenize, add_special_tokens=not has_bos))
         if prompt[-1]["role"] == "assistant":
             raise InputError("its messages end with the assistant's, so there is nothing to reply to.")
-        return self._tokenize(self._render(prompt, tools))
+        return self.tokenize_rendered(self.template.render(prompt, tools), most)
 
-    def encode_after_reply(self, history: Messages, last_id: int, news: Messages, tools: Tools | None) -> np.ndarray:
-        """What the template puts between a reply that ended in `last_id` and the next, with the messages `news`.
+    def tokenize_rendered(self, text: str, most: int | None = None) -> np.ndarray:
+        """`text` is from `template`. Text of far more than `most` tokens gives only enough of them to show that."""
+        special_tokens = self.template.special_tokens
+        if not special_tokens.has_escapes(text):
+            return _up_to(most, text, self._tokenize)
+        _check_unicode(text)
+        return _up_to(most, text, lambda part: np.array(special_tokens.encode(part), dtype=np.int32))
 
-        Nothing that was sampled is ever rendered again: a template may rewrite earlier turns, as by dropping their
-        thinking, and text may not tokenize to the ids that it came from. So a placeholder is rendered for the reply:
+    def tokenize_after_reply(self, text: str, last_id: int, most: int | None = None) -> np.ndarray:
+        """`text` is from `template.render_after_reply`, for a reply that ended in `last_id`.
 
-            rendered                <user>Q<end><assistant>PLACEHOLDER<end><tool>42<end><assistant>
-            after a reply cut off                                     <end><tool>42<end><assistant>
-            after one that ended                                           <tool>42<end><assistant>
+        text                    <end><tool>42<end><assistant>
+        after a reply cut off   <end><tool>42<end><assistant>
+        after one that ended         <tool>42<end><assistant>
         """
-        placeholder = {"role": "assistant", "content": REPLY_PLACEHOLDER}
-        text = self._render([*history, placeholder, *news], tools)
-        _, found, after_reply = text.partition(REPLY_PLACEHOLDER)
-        if not found:
-            raise InputError(
-                "model.name: its chat template leaves earlier replies out, so it can't have several turns."
-            )
-        ids = self._tokenize(after_reply)
-        if last_id in self.stop_ids:  # the reply has ended its turn itself
-            return self._without_leading_stop(ids)
+        ids = self.tokenize_rendered(text, most)
+        if last_id not in self.stop_ids:
+            return ids
+        first = self._first_after_whitespace(ids)
+        if first is None:
+            return ids
+        token = int(ids[first])
+        is_an_end = token in self.stop_ids or self.tokenizer.convert_ids_to_tokens(token) == HARMONY_END
+        # Where a role's token is what ends a reply, one that the model did not choose must stay.
+        if token == last_id or (is_an_end and self.template.closes_replies):
+            return ids[first + 1 :]
         return ids
 
     def encode_turns(self, prompt: str | Messages, completion: Messages, tools: Tools | None) -> list[np.ndarray]:
@@ -90,20 +104,19 @@ class Chat:
         if isinstance(prompt, str):
             if len(completion) > 1 or completion[0].get("tool_calls"):
                 raise InputError("a completion of several messages, or with tool calls, needs data.chat_template.")
-            return [self._end_with_stop(self._tokenize(completion[0]["content"]))]
+            return [self._encode_plain_reply(completion[0]["content"])]
 
         turns: list[np.ndarray] = []
-        since_last_reply: Messages = []
+        last_reply = 0
         for index, message in enumerate(completion):
-            if message["role"] != "assistant":
-                since_last_reply.append(message)
+            if not is_trained_reply(message):
                 continue
             if turns:
-                last_id = turns[-1][-1]
-                turns.append(self.encode_after_reply(prompt, last_id, since_last_reply, tools))
-            history = [*prompt, *completion[:index]]
-            turns.append(self._encode_reply(history, message, tools))
-            since_last_reply = []
+                news = completion[last_reply + 1 : index]
+                between = self.template.render_after_reply(prompt, completion[last_reply], news, tools)
+                turns.append(self.tokenize_after_reply(between, last_id=turns[-1][-1]))
+            turns.append(self._encode_reply([*prompt, *completion[:index]], message, tools))
+            last_reply = index
         return turns
 
     def decode(self, ids: np.ndarray, markup: bool = False) -> str:
@@ -116,80 +129,71 @@ class Chat:
         template = self._options.prompt_template or "{prompt}"
         return template.replace("{prompt}", text)  # not `format`, which would take the braces of \boxed{} for a field
 
+    def _encode_plain_reply(self, text: str) -> np.ndarray:
+        """It may end itself. A stop token before its end does not cut it short."""
+        ids = self._tokenize(text)
+        up_to_stop = self._up_to_last_stop(ids)
+        if up_to_stop is not None and not self.decode(ids[len(up_to_stop) :]).strip():
+            return up_to_stop
+        return np.append(ids, self._eos_id())
+
     def _encode_reply(self, history: Messages, reply: Message, tools: Tools | None) -> np.ndarray:
-        """What the model would have to sample after this history, to give this reply."""
-        without_reply = self._render(history, tools)
-        with_reply = self._render([*history, reply], tools, add_generation_prompt=False)
-        if with_reply.startswith(without_reply):
-            text = with_reply.removeprefix(without_reply)
-        elif reply.get("tool_calls"):
-            raise InputError(
-                "the chat template writes its tool calls in a way that does not follow from its own prompt."
-            )
-        else:  # some templates open a reply with more than they write for a finished one
-            text = str(reply["content"])
-        return self._end_with_stop(self._tokenize(text))
+        ids = self.tokenize_rendered(self.template.render_reply(history, reply, tools))
+        up_to_stop = self._up_to_last_stop(ids)
+        if up_to_stop is not None:
+            return up_to_stop
+        return np.append(ids, self._closing_id(history, reply, tools))
 
-    def _without_leading_stop(self, ids: np.ndarray) -> np.ndarray:
-        """A template may write one token of whitespace before it, which goes too."""
-        for index, token in enumerate(ids[:2]):
-            if token in self.stop_ids and not self.decode(ids[:index]).strip():
-                return ids[index + 1 :]
-        return ids
+    def _closing_id(self, history: Messages, reply: Message, tools: Tools | None) -> np.int32:
+        """For a reply that the template has not closed: the next role's token, if that is one at which models stop."""
+        calls = reply.get("tool_calls")
+        next_message = {"role": "tool", "content": "?", "tool_call_id": calls[-1].get("id", "")} if calls else QUESTION
+        try:
+            ids = self.tokenize_rendered(self.template.render_after_reply(history, reply, [next_message], tools))
+        except InputError:  # a template of one turn
+            return self._eos_id()
+        first = self._first_after_whitespace(ids)
+        if first is not None and ids[first] in self.stop_ids:
+            return np.int32(ids[first])
+        return self._eos_id()
 
-    def _end_with_stop(self, ids: np.ndarray) -> np.ndarray:
-        """Up to its last stop token, which is added if it has none."""
-        stop_positions = np.flatnonzero(np.isin(ids, list(self.stop_ids)))
-        if len(stop_positions) > 0:
-            return ids[: stop_positions[-1] + 1]
+    def _eos_id(self) -> np.int32:
         if self.tokenizer.eos_token_id is None:
             raise InputError("the tokenizer has no end token to close its reply with.")
-        return np.append(ids, np.int32(self.tokenizer.eos_token_id))
+        return np.int32(self.tokenizer.eos_token_id)
 
-    def _render(self, messages: Messages, tools: Tools | None, add_generation_prompt: bool = True) -> str:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": add_generation_prompt}
-        options |= self._options.chat_template_options
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"the chat template refuses it: {error}") from error
+    def _first_after_whitespace(self, ids: np.ndarray) -> int | None:
+        """A template may write one token of whitespace before a reply's end."""
+        for index in range(min(2, len(ids))):
+            if ids[index] in self.stop_ids or self.decode(ids[index : index + 1], markup=True).strip():
+                return index
+        return None
+
+    def _up_to_last_stop(self, ids: np.ndarray) -> np.ndarray | None:
+        stop_positions = np.flatnonzero(np.isin(ids, list(self.stop_ids)))
+        return ids[: stop_positions[-1] + 1] if len(stop_positions) > 0 else None
 
     def _tokenize(self, text: str, add_special_tokens: bool = False) -> np.ndarray:
-        try:
-            text.encode()  # the tokenizer's own error would not say what is wrong
-        except UnicodeEncodeError as error:
-            raise InputError("its text has half of a Unicode surrogate pair.") from error
+        _check_unicode(text)
         ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, dtype=np.int32)
 
 
-def _load_tokenizer(folder: Path) -> Any:
-    """Where `transformers` knows the model or its tokenizer only by the folder's own code, tokenizer.json serves."""
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    loaders: list[Any] = [AutoTokenizer]
-    if (folder / "tokenizer.json").exists():
-        loaders.append(PreTrainedTokenizerFast)
-    errors = []
-    for loader in loaders:
-        try:
-            return loader.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            errors.append(error)
-    raise InputError(
-        f"model.name: {folder} has no tokenizer that loads: {errors[0]}\n"
-        "A model's own code is never run, so a tokenizer that is code needs a tokenizer.json in its place."
-    ) from errors[0]
+def _up_to(most: int | None, text: str, tokenize: Callable[[str], np.ndarray]) -> np.ndarray:
+    """A tokenizer takes seconds and gigabytes over a huge text. So ever longer beginnings of it are tried first."""
+    if most is not None:
+        characters = CHARACTERS_PER_TOKEN * (most + CUT_TOKENS)
+        while characters < len(text):
+            ids = tokenize(text[:characters])
+            if len(ids) > most + CUT_TOKENS:
+                return ids
+            characters *= 2
+    return tokenize(text)
 
 
-def _read_stop_ids(folder: Path, tokenizer_eos_id: int | None) -> set[int]:
-    """Every EOS id that the model names anywhere. A chat model often ends a turn with another than its tokenizer's."""
-    stop_ids = [tokenizer_eos_id]
-    for file in (folder / "config.json", folder / "generation_config.json"):
-        if not file.exists():
-            continue
-        config = json.loads(file.read_bytes())
-        for section in (config, config.get("text_config", {})):
-            eos = section.get("eos_token_id")
-            stop_ids += eos if isinstance(eos, list) else [eos]
-    return {token for token in stop_ids if token is not None}
+def _check_unicode(text: str) -> None:
+    """The tokenizer's own error would not say what is wrong."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError("its text has half of a Unicode surrogate pair.") from error

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nemo_rl_mg.config.schema import Data
+from nemo_rl_mg.data.messages import Messages, is_message, is_trained_reply, read_messages, without_nulls
 from nemo_rl_mg.data.rows import Row
 from nemo_rl_mg.errors import InputError, nearest
 
-Message = dict[str, Any]  # a role, with content or tool calls, and whatever else a chat template reads
-Messages = list[Message]
 Ranks = tuple[tuple[str, ...], ...]
 
 PROMPTS = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
@@ -37,6 +36,7 @@ class Example:
     answer: Any  # whatever the file has there
     source: str | None
     completion: Messages | None = None  # what follows the prompt in a demonstration
+    tools: object = None  # whatever its column of that name holds
 
 
 class ColumnNames:
@@ -86,7 +86,6 @@ class Columns:
     prompt: str
     answer: str | None
     source: str | None
-    needs_answer: bool
     completion: str | None = None  # the prompt's own column, if its messages have the replies
 
     @classmethod
@@ -105,25 +104,61 @@ class Columns:
                 completion = prompt
             else:
                 completion = names.require("completion", options.completion_column, COMPLETIONS)
-            return cls(prompt, answer=None, source=source, needs_answer=False, completion=completion)
+            return cls(prompt, answer=None, source=source, completion=completion)
 
         answer: str | None
         if needs_answer:
             answer = names.require("answer", options.answer_column, ANSWERS)
         else:
             answer = names.find("answer", options.answer_column, ANSWERS)
-        return cls(prompt, answer, source, needs_answer)
+        return cls(prompt, answer, source)
 
-    def read(self, row: Row) -> Example:
-        prompt = _text_or_messages(row, self.prompt)
+    def read(self, row: Row, has_padding: bool = False) -> Example:
+        """`has_padding` says that a null in a nested mapping stands for a key that only other rows have."""
+
+        def cell(name: str) -> object:
+            value = _value_at(row, name)
+            return without_nulls(value) if has_padding else value
+
+        prompt = _text_or_messages(cell(self.prompt), self.prompt)
         completion = None
         if self.completion:
-            messages = _as_messages(_text_or_messages(row, self.completion))
+            messages = _as_messages(_text_or_messages(cell(self.completion), self.completion))
             first_reply = self._find_first_reply(messages)
             completion = messages[first_reply:]
             if self.completion == self.prompt:
                 prompt = messages[:first_reply]
-        return Example(row, prompt, self._read_answer(row), self._read_source(row), completion)
+        tools = cell("tools") if "tools" in row else cell("functions")  # the second is the API's older name
+        return Example(row, prompt, self._read_answer(row), self.read_source(row), completion, tools)
+
+    def as_written(self, row: Row) -> tuple[object, object]:
+        """The prompt and the completion, for a fingerprint. Checkpoints store that, so this form must not change."""
+
+        def cell(name: str | None) -> Any:
+            value = _value_at(row, name)
+            if not isinstance(value, list):
+                return value
+            return [{key: part for key, part in message.items() if part is not None} for message in value]
+
+        prompt = cell(self.prompt)
+        if self.completion is None:
+            return prompt, None
+        if self.completion != self.prompt:
+            return prompt, _as_messages(cell(self.completion))
+        roles = [message.get("role") for message in prompt]
+        first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
+        return prompt[:first_reply], prompt[first_reply:]
+
+    def read_source(self, row: Row) -> str | None:
+        source = _value_at(row, self.source)
+        return None if source in (None, "") else str(source)
+
+    def check_answer(self, answer: object) -> None:
+        if self.answer is None:
+            raise InputError("its reward needs an answer, and no column is known as that. Set data.answer_column.")
+        is_nan = isinstance(answer, float) and math.isnan(answer)  # as pandas writes a missing value
+        if answer is None or is_nan or not str(answer).strip():
+            raise InputError(f"{self.answer} is empty.")
 
     def __str__(self) -> str:
         roles = {"prompt": self.prompt, "answer": self.answer, "completion": self.completion, "source": self.source}
@@ -131,7 +166,7 @@ class Columns:
 
     def _find_first_reply(self, messages: Messages) -> int:
         """A completion's own column must start with it. A whole conversation must have the prompt before it."""
-        replies = [index for index, message in enumerate(messages) if _is_reply(message)]
+        replies = [index for index, message in enumerate(messages) if is_trained_reply(message)]
         if not replies:
             follows_the_prompt = False
         elif self.completion == self.prompt:
@@ -147,14 +182,8 @@ class Columns:
         if isinstance(answer, str):
             final_answer = GSM8K_FINAL_ANSWER.search(answer)
             if final_answer:
-                answer = final_answer[1]
-        if self.needs_answer and _is_empty(answer):
-            raise InputError(f"{self.answer} is empty.")
+                return final_answer[1]
         return answer
-
-    def _read_source(self, row: Row) -> str | None:
-        source = _value_at(row, self.source)
-        return None if source in (None, "") else str(source)
 
 
 def names_a_prompt(options: Data, cells: list[str]) -> bool:
@@ -191,18 +220,12 @@ def _value_at(row: object, name: str | None) -> object:
     return _value_at(row.get(outer), inner)
 
 
-def _text_or_messages(row: Row, name: str) -> str | Messages:
-    value = _value_at(row, name)
-    if isinstance(value, list) and value and all(_is_message(message) for message in value):
-        return [_without_nulls(message) for message in value]
+def _text_or_messages(value: object, name: str) -> str | Messages:
+    if isinstance(value, list) and value and all(is_message(message) for message in value):
+        return read_messages(value, name)
     if isinstance(value, str) and value.strip():
         return value
     raise InputError(f"{name} must be text, or messages with a role and content, not {value!r:.80}.")
-
-
-def _without_nulls(message: Message) -> Message:
-    """Parquet gives each message every key that any has, and a chat template may ask only whether a key is there."""
-    return {key: value for key, value in message.items() if value is not None}
 
 
 def _as_messages(completion: str | Messages) -> Messages:
@@ -211,20 +234,8 @@ def _as_messages(completion: str | Messages) -> Messages:
     return completion
 
 
-def _is_empty(answer: object) -> bool:
-    is_nan = isinstance(answer, float) and math.isnan(answer)  # as pandas writes a missing value
-    return answer is None or is_nan or not str(answer).strip()
-
-
 def _has_replies(value: object) -> bool:
-    return isinstance(value, list) and any(_is_message(message) and _is_reply(message) for message in value)
-
-
-def _is_reply(message: Message) -> bool:
-    return bool(message.get("role") == "assistant")
-
-
-def _is_message(value: object) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+    if not isinstance(value, list):
         return False
-    return isinstance(value.get("content"), str) or bool(value.get("tool_calls"))
+    messages = [message for message in value if is_message(message)]
+    return any(message.get("role") == "assistant" or message.get("type") == "function_call" for message in messages)

@@ -18,13 +18,15 @@ SPLIT_TERM = re.compile(r"(\w+(?:\.\w+)*)([\[(].*)?")  # a split's name, and any
 class HubTable:
     """Its splits may be a sum, such as train[:100]+test. Each term of that is one part."""
 
+    pads_with_nulls = True
+
     def __init__(self, name: str, key: str) -> None:
         self.name = name
         match = HUB_NAME.fullmatch(name)
         assert match is not None
         repository, config, splits = match.groups()
         if splits is None:
-            if key != "data.train":
+            if not key.endswith(".train"):
                 raise InputError(f"{key}: name the split too, as in {name}@test.")
             splits = "train"
         terms = [term.strip() for term in splits.split("+")]

@@ -1,16 +1,16 @@
 """Prompts, tokenised as they are drawn."""
 
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.data.chat import Chat, Tools
-from nemo_rl_mg.data.columns import Example, Messages
+from nemo_rl_mg.data.chat import CUT_TOKENS, Chat
+from nemo_rl_mg.data.columns import Example
 from nemo_rl_mg.data.dataset import Dataset
+from nemo_rl_mg.data.messages import Messages
+from nemo_rl_mg.data.tools import Tools, read_tools
 from nemo_rl_mg.errors import InputError
 
 MOST_DROPPED_IN_A_ROW = 10_000
@@ -26,21 +26,28 @@ class Prompt:
 
 
 class Prompts:
-    def __init__(self, dataset: Dataset, chat: Chat, recipe: ResolvedRecipe, longest: int, tools: Tools | None) -> None:
-        """`longest` is the most tokens that a prompt may have."""
+    def __init__(
+        self,
+        dataset: Dataset,
+        chat: Chat,
+        recipe: ResolvedRecipe,
+        longest: int,
+        tools_of: Callable[[Example], Tools | None] | None = None,
+    ) -> None:
+        """`longest` is the most tokens that a prompt may have. `tools_of` gives those of a row's environment."""
         self.dataset = dataset
         self._chat = chat
-        self._tools = tools
+        self._recipe = recipe
+        self._tools_of = tools_of
         self._max_prompt_tokens = longest
-        self._max_total_tokens = longest + recipe.generation.max_new_tokens
         self._drops_long_prompts = recipe.data.long_prompts == "drop"
 
     def draw(self, position: int) -> Prompt:
-        """The first that fits, from this position of the shuffled stream on."""
+        """The first that fits, from this position of the stream on."""
         # Wherever it starts, a stretch of two epochs has one whole epoch in it, and so every row.
-        attempts = min(2 * len(self.dataset), MOST_DROPPED_IN_A_ROW)
+        attempts = min(2 * self.dataset.stream.longest_epoch, MOST_DROPPED_IN_A_ROW)
         for candidate in range(position, position + attempts):
-            prompt = self._tokenize_row(self.dataset.drawn_at(candidate), position=candidate)
+            prompt = self._tokenize_row(self.dataset.stream.row_at(candidate), position=candidate)
             if prompt is not None:
                 return prompt
         raise InputError(f"data.train: no prompt fits in data.max_prompt_tokens, {self._max_prompt_tokens}.")
@@ -68,8 +75,12 @@ class Prompts:
 
     def _tokenize(self, example: Example, position: int) -> Prompt:
         formatted = self._chat.format_prompt(example.prompt)
-        tools = _own_tools(example) if example.completion else self._tools
-        ids = self._chat.encode(formatted, tools)
+        tools = None
+        if example.completion:
+            tools = read_tools(example.tools)
+        elif self._tools_of:
+            tools = self._tools_of(example)
+        ids = self._chat.encode(formatted, tools, most=self._max_prompt_tokens)
         if len(ids) == 0:
             raise InputError("its prompt has no tokens.")
         turns = self._chat.encode_turns(formatted, example.completion, tools) if example.completion else []
@@ -78,21 +89,10 @@ class Prompts:
     def _length_problem(self, prompt: Prompt) -> str | None:
         prompt_tokens = len(prompt.ids)
         if prompt_tokens > self._max_prompt_tokens:
-            return f"its prompt has {prompt_tokens} tokens, and data.max_prompt_tokens is {self._max_prompt_tokens}."
+            is_counted_whole = prompt_tokens <= self._max_prompt_tokens + CUT_TOKENS
+            count = prompt_tokens if is_counted_whole else f"at least {prompt_tokens}"
+            return f"its prompt has {count} tokens, and data.max_prompt_tokens is {self._max_prompt_tokens}."
         total_tokens = prompt_tokens + sum(len(turn) for turn in prompt.turns)
-        if total_tokens > self._max_total_tokens:
+        if total_tokens > self._max_prompt_tokens + self._recipe.task_of(prompt.example.source).max_new_tokens:
             return f"it has {total_tokens} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
         return None
-
-
-def _own_tools(example: Example) -> Tools | None:
-    """A demonstration's column `tools`, which may be written as JSON."""
-    tools = example.row.get("tools")
-    if not tools:
-        return None
-    if isinstance(tools, str):
-        with suppress(ValueError):  # other text is refused below
-            tools = json.loads(tools)
-    if tools is not None and not isinstance(tools, list):
-        raise InputError(f"tools must be a list, not {tools!r:.80}.")
-    return tools

@@ -21,6 +21,7 @@ from nemo_rl_mg.errors import InputError
 
 class Table(Protocol):
     name: str
+    pads_with_nulls: bool  # Arrow gives each nested mapping every key that any row has in its place
 
     def __len__(self) -> int: ...
 
@@ -90,6 +91,8 @@ class _RecordFile:
 class TextTable:
     """Parsed once, since a compressed file can't be read from the middle."""
 
+    pads_with_nulls = False
+
     def __init__(self, path: Path, is_header: HeaderTest) -> None:
         self.name = str(path)
         self._pickled_rows = _RecordFile()
@@ -111,6 +114,8 @@ class TextTable:
 
 class ParquetTable:
     """Copied in small blocks, since parquet gives a row only with its whole group, which may be the whole file."""
+
+    pads_with_nulls = True
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)

@@ -29,7 +29,7 @@ class WorkerActor:
         """Runs before anything imports torch, which reads some of the environment only once."""
         die_with_parent()
         reuse_freed_memory()
-        _set_environment(environment)
+        set_environment(environment)
         multiprocessing.current_process().authkey = key  # lets the run's processes open each other's shared memory
         _send_output_to(log)
         print(f"Process {os.getpid()} on {os.uname().nodename} at {ray.util.get_node_ip_address()}", flush=True)
@@ -62,7 +62,7 @@ class WorkerActor:
         return method(self._workers[name])
 
 
-def _set_environment(environment: dict[str, str]) -> None:
+def set_environment(environment: dict[str, str]) -> None:
     os.environ.update(environment)
     _shorten_tmpdir()
     if REAL_HOME in os.environ:

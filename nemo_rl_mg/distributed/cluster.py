@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from nemo_rl_mg.compat import ray_loopback, ray_reaper
 from nemo_rl_mg.config import ResolvedRecipe, Role
@@ -18,6 +19,7 @@ from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.actor import WorkerActor
 from nemo_rl_mg.distributed.calls import Process, wait
 from nemo_rl_mg.distributed.heartbeat import Deadlines
+from nemo_rl_mg.distributed.node_workers import NodeWorker
 from nemo_rl_mg.distributed.workers import SIDE_THREADS, run_in
 from nemo_rl_mg.errors import InputError
 
@@ -71,6 +73,22 @@ class Cluster:
             self._spawn(f"generator-{rank}", first_device + rank, busy_devices=devices, concurrency_groups=SIDE_THREADS)
             for rank in range(index * width, (index + 1) * width)
         ]
+
+    def start_node_worker[Worker](self, name: str, make: Callable[[], Worker], node: int | None) -> NodeWorker[Worker]:
+        """With None for its node, on the driver's, which need not be one of the run's."""
+        if node is None:
+            placement = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            return NodeWorker(name, make, NO_STATISTICS, placement)
+        return NodeWorker(name, make, NO_STATISTICS, self._on_node(node))
+
+    @property
+    def driver_address(self) -> str:
+        return ray.util.get_node_ip_address()
+
+    @property
+    def is_on_drivers_machine(self) -> bool:
+        """Whether every node is."""
+        return all(node.address.startswith("127.") or node.address == self.driver_address for node in self._nodes)
 
     @cached_property
     def store(self) -> groups.Address:

@@ -14,6 +14,7 @@ from nemo_rl_mg.inference.prompt_cache import ATTENTION, PromptCache
 from nemo_rl_mg.inference.requests import Completion, Request
 from nemo_rl_mg.inference.row_cache import RowCache
 from nemo_rl_mg.inference.sampling import sample
+from nemo_rl_mg.inference.stops import Stops
 
 
 @dataclass
@@ -45,9 +46,9 @@ class DecodeBatch:
     _positions: Tensor  # [rows, tokens], of the last forward pass
     _hidden: Tensor  # [rows, H], from which the next tokens are sampled
 
-    def __init__(self, model: PreTrainedModel, rows: list[Row], stop_ids: set[int], recipe: ResolvedRecipe) -> None:
+    def __init__(self, model: PreTrainedModel, rows: list[Row], stops: Stops, recipe: ResolvedRecipe) -> None:
         self._model = model
-        self._stop_ids = stop_ids
+        self._stops = stops
         self._float32_head = recipe.model.float32_head
         self._records_kept_sets = recipe.generation.replay_kept_set and rows[0].request.is_trained
 
@@ -78,8 +79,9 @@ class DecodeBatch:
             row.logprobs.append(logprob)
             if kept_ids is not None:
                 row.kept_ids.append(kept_ids[index].cpu().numpy())
-            if token in self._stop_ids or len(row.ids) == row.request.max_new_tokens:
-                ended.append(row.completion(finished=token in self._stop_ids))
+            finished = self._stops.ends(row.ids, row.request.stop)
+            if finished or len(row.ids) == row.request.max_new_tokens:
+                ended.append(row.completion(finished))
             else:
                 going_on.append(index)
 

@@ -21,6 +21,7 @@ class Request:
     sampling: Sampling
     seed: int
     is_trained: bool  # if so, the engine records what the trainer will replay
+    stop: tuple[str, ...] = ()  # it ends with the token that completes one of these
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Completion:
     id: int
     ids: np.ndarray  # [T]
     logprobs: np.ndarray | None  # [T]; None in a demonstration
-    finished: bool  # by a stop token, and not by the limit
+    finished: bool  # by a stop token or string, and not by the limit
     kept_ids: Array | None = None  # [T, top-k + margin], padded with −1. All −1 where the set did not fit.
     routes: Array | None = None  # [P + T − 1, layers, experts a token], in the smallest dtype that fits
     versions: np.ndarray | None = None  # [T]: of the weights that sampled each token

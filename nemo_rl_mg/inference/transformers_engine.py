@@ -11,6 +11,7 @@ from nemo_rl_mg.inference import linear
 from nemo_rl_mg.inference.decode_batch import DecodeBatch, Row
 from nemo_rl_mg.inference.prompt_cache import ATTENTION
 from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.inference.stops import Stops
 from nemo_rl_mg.inference.transformers_weights import TransformersWeights
 from nemo_rl_mg.models.features import windows_of
 from nemo_rl_mg.models.source import Source
@@ -31,7 +32,7 @@ class TransformersEngine:
         self.weights = TransformersWeights(self.model, source.family)
         self.config = self.model.config
         self._recipe = recipe
-        self._stop_ids = stop_ids
+        self._stops = Stops(recipe, stop_ids)
         self._waiting: list[Row] = []
         self._batches: list[DecodeBatch] = []
 
@@ -51,9 +52,10 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def step(self) -> list[Completion]:
-        # A row can't join a batch that has begun, so new ones wait until there is room for many.
-        if self._waiting and len(self._running()) <= MOST_ROWS // 2:
-            self._batches.append(DecodeBatch(self.model, self._admit(), self._stop_ids, self._recipe))
+        # A row can't join a batch that has begun, and a small batch costs nearly as much as a large one. So new rows
+        # wait until there is room for many, and they are as many as those that run: agents' calls come one by one.
+        if self._waiting and len(self._running()) <= min(len(self._waiting), MOST_ROWS // 2):
+            self._batches.append(DecodeBatch(self.model, self._admit(), self._stops, self._recipe))
         ended = []
         for batch in self._batches:
             ended += batch.step()

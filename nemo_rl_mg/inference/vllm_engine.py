@@ -11,6 +11,7 @@ import torch
 from vllm import EngineArgs, LLMEngine, SamplingParams, envs
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemo_rl_mg.compat import vllm_cpu, vllm_pipeline
 from nemo_rl_mg.config import ResolvedRecipe
@@ -18,6 +19,7 @@ from nemo_rl_mg.config.resolved import ResolvedGeneration
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference import kept_sets
 from nemo_rl_mg.inference.requests import KEPT_MARGIN, Completion, Request
+from nemo_rl_mg.inference.stops import Stops
 from nemo_rl_mg.inference.vllm_weights import VllmWeights
 from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.models.source import Source
@@ -102,10 +104,27 @@ def _can_use_sampling_mask(recipe: ResolvedRecipe, arguments: dict[str, Any]) ->
     )
 
 
+class _StopStringWatcher(IncrementalDetokenizer):
+    """vLLM's own `stop` needs a tokenizer in the engine, and would not end at the same token as our other engine."""
+
+    def __init__(self, stops: Stops, strings: tuple[str, ...]) -> None:
+        super().__init__()
+        self._stops = stops
+        self._strings = strings
+
+    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
+        """Any text ends the request. A step with drafts gives several tokens, of which later ones are left out."""
+        for token in new_token_ids:
+            self.token_ids.append(token)
+            if self._stops.ends(self.token_ids, self._strings):
+                return "stopped"
+        return None
+
+
 class VllmEngine:
     def __init__(self, recipe: ResolvedRecipe, stop_ids: set[int], reads_weights: bool = False) -> None:
         source = Source(recipe.model, has_mtp=recipe.drafts_by_mtp)
-        self._stop_ids = sorted(stop_ids)
+        self._stops = Stops(recipe, stop_ids)
         self._records_kept_sets = recipe.generation.replay_kept_set
         has_stages = recipe.generation.pipeline_parallel > 1
         self._joins_routes = has_stages and recipe.generation.replay_routes
@@ -139,7 +158,10 @@ class VllmEngine:
                 raise InputError(f"vLLM has room for sequences of {longest} tokens. Set data.max_prompt_tokens to fit.")
             self._kept_widths[request.id] = self._kept_width(request)
             prompt = {"type": "token", "prompt_token_ids": request.prompt.tolist()}
-            self._engine.add_request(str(request.id), prompt, self._sampling_parameters(request))
+            internal_id = self._engine.add_request(str(request.id), prompt, self._sampling_parameters(request))
+            if request.stop:
+                state = self._engine.output_processor.request_states[internal_id]
+                state.detokenizer = _StopStringWatcher(self._stops, request.stop)
 
     def cancel(self, ids: list[int]) -> None:
         unfinished = [request_id for request_id in ids if request_id in self._kept_widths]
@@ -193,7 +215,7 @@ class VllmEngine:
             seed=request.seed,
             max_tokens=request.max_new_tokens,
             ignore_eos=True,
-            stop_token_ids=self._stop_ids,
+            stop_token_ids=sorted(self._stops.ids),
             logprobs=0 if self._has_sampling_mask else self._kept_width(request),  # 0: the sampled token's alone
             flat_logprobs=True,
             detokenize=False,
@@ -202,15 +224,19 @@ class VllmEngine:
 
     def _completion(self, request_id: int, output: Any) -> Completion:
         ids = np.array(output.token_ids, np.int32)
-        # For each token: itself, and then the likeliest.
-        logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(len(ids), -1)
+        # Its other reports may go on past a stop string. These have, for each token: itself, and then the likeliest.
+        reported = len(output.logprobs)
+        logprobs = np.array(output.logprobs.logprobs, np.float32).reshape(reported, -1)[: len(ids)]
+        routes = output.routed_experts
+        if routes is not None:
+            routes = routes[: len(routes) - (reported - len(ids))]
         width = self._kept_widths.pop(request_id)
         if width == 0:
             kept = None
         elif self._has_sampling_mask:
-            kept = kept_sets.from_sampling_mask(output.sampling_mask.token_ids, width)
+            kept = kept_sets.from_sampling_mask(output.sampling_mask.token_ids[: len(ids)], width)
         else:
-            top_ids = np.array(output.logprobs.token_ids, np.int32).reshape(len(ids), -1)
+            top_ids = np.array(output.logprobs.token_ids, np.int32).reshape(reported, -1)[: len(ids)]
             kept = kept_sets.from_top_logprobs(top_ids[:, 1:], logprobs[:, 1:])
-        finished = ids[-1] in self._stop_ids
-        return Completion(request_id, ids, logprobs[:, 0].copy(), finished, kept, output.routed_experts)
+        finished = output.finish_reason == "stop"
+        return Completion(request_id, ids, logprobs[:, 0].copy(), finished, kept, routes)

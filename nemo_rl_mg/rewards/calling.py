@@ -42,6 +42,11 @@ class Outcome:
     failure: str | None = None
 
 
+class Signature(NamedTuple):
+    takes_lists: bool
+    is_async: bool
+
+
 class _Arguments(NamedTuple):
     standard: dict[str, object]  # what verl or TRL would pass, so `**kwargs` gets these too
     on_request: dict[str, object]  # only for a parameter of that name
@@ -61,17 +66,35 @@ class RewardFunction:
                 self._has_kwargs = True
             elif parameter.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
                 self._parameters[parameter.name] = parameter
-        self.takes_lists = not LIST_PARAMETERS.isdisjoint(self._parameters)
+        self.signature = Signature(
+            takes_lists=not LIST_PARAMETERS.isdisjoint(self._parameters),
+            is_async=any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__))),
+        )
         if not self._has_kwargs:
             self._check_parameters(reward)
 
     def __call__(self, inputs: list[RewardInput]) -> list[Outcome]:
-        if not self.takes_lists:
-            return [_outcome(self._call(_verl_arguments(sample))) for sample in inputs]
-        results = list(self._call(_trl_arguments(inputs)))
-        if len(results) != len(inputs):
-            raise ValueError(f"It gave {len(results)} rewards for {len(inputs)} completions.")
-        return [_outcome(result) for result in results]
+        results = [self._call(arguments) for arguments in self._arguments(inputs)]
+        # A plain function may hand back a coroutine too, as a wrapper of an async one does.
+        results = [self._runner.run(result) if inspect.iscoroutine(result) else result for result in results]
+        return self._outcomes(results, len(inputs))
+
+    async def call_async(self, inputs: list[RewardInput]) -> list[Outcome]:
+        results = [await self._call(arguments) for arguments in self._arguments(inputs)]
+        return self._outcomes(results, len(inputs))
+
+    def _arguments(self, inputs: list[RewardInput]) -> list[_Arguments]:
+        """Of each call that it takes to score them."""
+        if self.signature.takes_lists:
+            return [_trl_arguments(inputs)]
+        return [_verl_arguments(sample) for sample in inputs]
+
+    def _outcomes(self, results: list[Any], samples: int) -> list[Outcome]:
+        if self.signature.takes_lists:
+            results = list(results[0])
+        if len(results) != samples:
+            raise ValueError(f"It gave {len(results)} rewards for {samples} completions.")
+        return [outcome_of(result) for result in results]
 
     def _check_parameters(self, reward: Reward) -> None:
         if RESPONSE_PARAMETERS.isdisjoint(self._parameters):
@@ -92,10 +115,7 @@ class RewardFunction:
             elif parameter.default is Parameter.empty:
                 keywords[name] = None
         keywords.update(self._options)
-        result = self._function(**keywords)
-        if inspect.iscoroutine(result):
-            return self._runner.run(result)
-        return result
+        return self._function(**keywords)
 
 
 def _verl_arguments(sample: RewardInput) -> _Arguments:
@@ -120,7 +140,7 @@ def _trl_arguments(samples: list[RewardInput]) -> _Arguments:
     return _Arguments(standard, on_request={"ground_truth": [sample.answer for sample in samples]})
 
 
-def _outcome(result: object) -> Outcome:
+def outcome_of(result: object) -> Outcome:
     """From what a function gave for one sample: a score, or a mapping with one."""
     values: dict[Any, Any] = dict(result) if isinstance(result, Mapping) else {"score": result}
     if "score" not in values:

@@ -18,27 +18,31 @@ from pathlib import Path
 
 from nemo_rl_mg.config.schema import Reward
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.rewards.calling import Outcome, RewardInput
+from nemo_rl_mg.rewards.calling import Outcome, RewardInput, Signature
 
 IMPORT_SECONDS = 600
+
+
+def timed_out(timeout_seconds: float, samples: int) -> list[Outcome]:
+    return [Outcome(failure=f"It took more than scoring.timeout_seconds, {timeout_seconds:g}.")] * samples
 
 
 class RewardProcess:
     """Starts when it is first needed, and again after a failure. worker.py is the other end."""
 
-    def __init__(self, rewards: list[Reward], log: Path) -> None:
+    def __init__(self, rewards: list[Reward], log: Path, is_concurrent: bool = False) -> None:
+        self._flags = ["--concurrent"] if is_concurrent else []
         self._rewards = rewards
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self) -> list[bool]:
-        """Gives whether each function takes lists."""
+    def start(self) -> list[Signature]:
         self._launch()
-        reply: list[bool] | InputError
+        reply: list[Signature] | InputError
         try:
-            self._connection.send(self._rewards)
+            self.connection.send(self._rewards)
             self._wait_for_reply(IMPORT_SECONDS)
-            reply = self._connection.recv()
+            reply = self.connection.recv()
         except (TimeoutError, EOFError, OSError):
             reply = InputError(f"reward: its process ended or hung while importing it. See {self._log}")
         if isinstance(reply, InputError):
@@ -56,11 +60,11 @@ class RewardProcess:
                 self.kill()
                 return self._request(reward_index, inputs, timeout_seconds)
         except TimeoutError:
-            failure = f"It took more than scoring.timeout_seconds, {timeout_seconds:g}."
+            outcomes = timed_out(timeout_seconds, len(inputs))
         except (EOFError, OSError):
-            failure = f"Its process ended. See {self._log}"
+            outcomes = [Outcome(failure=f"Its process ended. See {self._log}")] * len(inputs)
         self.kill()
-        return [Outcome(failure=failure)] * len(inputs)
+        return outcomes
 
     def kill(self) -> None:
         """With whatever the function has started."""
@@ -74,16 +78,16 @@ class RewardProcess:
     def _request(self, reward_index: int, inputs: list[RewardInput], timeout_seconds: float) -> list[Outcome]:
         if self._process is None or self._process.poll() is not None:
             self.start()
-        self._connection.send((reward_index, inputs))
+        self.connection.send((reward_index, inputs))
         self._wait_for_reply(timeout_seconds)
-        return self._connection.recv()
+        return self.connection.recv()
 
     def _launch(self) -> None:
-        self._connection, worker_end = Pipe()
+        self.connection, worker_end = Pipe()
         # Our copy of the worker's end is closed, or its death would not show as the end of the stream.
         with self._log.open("ab") as log, worker_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "nemo_rl_mg.rewards.worker", str(worker_end.fileno())],
+                [sys.executable, "-u", "-m", "nemo_rl_mg.rewards.worker", str(worker_end.fileno()), *self._flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -92,5 +96,5 @@ class RewardProcess:
             )
 
     def _wait_for_reply(self, seconds: float) -> None:
-        if not self._connection.poll(seconds):
+        if not self.connection.poll(seconds):
             raise TimeoutError

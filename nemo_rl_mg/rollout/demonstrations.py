@@ -2,7 +2,7 @@
 
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.inference.requests import Completion
-from nemo_rl_mg.rollout.samples import NO_TOKENS, Sample, StepSamples
+from nemo_rl_mg.rollout.samples import NO_TOKENS, Branch, Sample, StepSamples
 
 
 class Demonstrations:
@@ -27,7 +27,7 @@ def demonstration(prompt: Prompt) -> Sample:
     """As if the policy had given the row's replies."""
     replies = prompt.turns[::2]
     before_replies = [NO_TOKENS, *prompt.turns[1::2]]
-    sample = Sample(prompt, prompt.ids)
+    branch = Branch(prompt.ids)
     for between, reply in zip(before_replies, replies, strict=True):
-        sample.extend(Completion(id=0, ids=reply, logprobs=None, finished=True), between)
-    return sample
+        branch.extend(Completion(id=0, ids=reply, logprobs=None, finished=True), between)
+    return Sample(prompt, [branch], finished=True)

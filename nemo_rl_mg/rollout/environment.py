@@ -1,18 +1,25 @@
 """What an episode of several turns talks to."""
 
-import asyncio
 import inspect
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from nemo_rl_mg import plugins
-from nemo_rl_mg.config import Recipe
-from nemo_rl_mg.data.columns import Messages
+from nemo_rl_mg.config import schema
+from nemo_rl_mg.data.columns import Example
+from nemo_rl_mg.data.messages import Messages
+from nemo_rl_mg.data.tools import Tools, read_tools
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.rollout.tool_calls import ToolCall
+
+BUILT_IN = {"openenv": "nemo_rl_mg.rollout.openenv:OpenEnv"}
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Reply:
 
     text: str
     tool_calls: list[ToolCall]
+    content: str = field(default="", compare=False)  # the text without its thinking and its calls
 
 
 @dataclass(frozen=True)
@@ -32,9 +40,11 @@ class Feedback:
 
 
 class Environment(Protocol):
-    """Each episode has one of its own. Either method may be async.
+    """Each episode has one of its own. Any method may be async. It may also have:
 
-    The class may have `tools`: functions or JSON schemas, which the model's chat template describes to it.
+    tools             functions or JSON schemas, which the chat template describes to the model. `reset` may set them.
+    on_limit(reply)   gives a reward, or None, when the episode has run out of tokens or turns.
+    close()           is called last, however the episode ends.
     """
 
     def reset(self, row: dict[str, Any], messages: Messages) -> Messages | None:
@@ -43,36 +53,24 @@ class Environment(Protocol):
     def step(self, reply: Reply) -> Feedback: ...
 
 
-def load_environment(recipe: Recipe) -> type[Environment] | None:
-    """The class, if the recipe names one."""
-    name = recipe.environment.name
-    if not name:
-        return None
-    environment_class: Any = plugins.load(name, "environment.name")
+def load_environment(settings: schema.Environment) -> type[Environment]:
+    name = settings.name
+    assert name is not None
+    environment_class: Any = plugins.load(BUILT_IN.get(name, name), "environment.name")
     if not all(callable(getattr(environment_class, method, None)) for method in ("reset", "step")):
         raise InputError(f"environment.name: {name} needs the methods reset and step.")
     try:
-        inspect.signature(environment_class).bind(**recipe.environment.options)
+        inspect.signature(environment_class).bind(**settings.options)
     except TypeError as error:
         raise InputError(f"environment.options don't suit {name}: {error}.") from error
     return environment_class
 
 
-async def call_within(seconds: float | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A plain function gets a thread, which is left behind if it never returns."""
-    result: Future[Any] = Future()
-
-    def work() -> None:
-        result.set_running_or_notify_cancel()
-        try:
-            result.set_result(function(*arguments))
-        except (SystemExit, StopIteration) as error:  # the one would end the event loop, and the other can't be awaited
-            result.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            result.set_exception(error)
-
-    async with asyncio.timeout(seconds):
-        if inspect.iscoroutinefunction(function):
-            return await function(*arguments)
-        threading.Thread(target=work, daemon=True).start()
-        return await asyncio.wrap_future(result)
+def tools_of(environment: object, example: Example) -> Tools | None:
+    """Those of the class or the instance, or else those in the row's column `tools`."""
+    tools = getattr(environment, "tools", None)
+    if isinstance(tools, list | tuple):
+        return read_tools(tools)
+    with suppress(InputError):  # the column may hold something else, such as names, for the environment to read
+        return read_tools(example.tools)
+    return None

@@ -1,67 +1,100 @@
 """From a prompt to its group of samples, with their rewards."""
 
 import asyncio
+from typing import Protocol
 
 from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.config.tasks import Task
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.rewards.calling import RewardInput
-from nemo_rl_mg.rewards.pool import RewardPool
+from nemo_rl_mg.rewards.pool import RewardPool, rewards_for
+from nemo_rl_mg.rollout.agents.episodes import AgentEpisodes, Agents
 from nemo_rl_mg.rollout.conversation import Conversations
-from nemo_rl_mg.rollout.environment import load_environment
 from nemo_rl_mg.rollout.protocol import Engines
+from nemo_rl_mg.rollout.replies import ReplyReader
 from nemo_rl_mg.rollout.sampler import GroupSampler, Sampler
 from nemo_rl_mg.rollout.samples import Sample
 
 
+class _Runner(Protocol):
+    async def roll_out(self, prompt: Prompt, sampler: GroupSampler, index: int) -> Sample:
+        """The group's episode of this index."""
+
+
+class _SingleReplies:
+    def __init__(self, task: Task, chat: Chat) -> None:
+        self._max_new_tokens = task.max_new_tokens
+        self._chat = chat
+
+    async def roll_out(self, prompt: Prompt, sampler: GroupSampler, index: int) -> Sample:
+        completion = await sampler.sample(prompt.ids, self._max_new_tokens, index)
+        sample = Sample.of_one_reply(prompt, completion)
+        sample.messages = [{"role": "assistant", "content": self._chat.decode(completion.ids)}]
+        sample.used_share = len(completion.ids) / self._max_new_tokens
+        return sample
+
+
 class Episodes:
     def __init__(
-        self, recipe: ResolvedRecipe, chat: Chat, rewards: RewardPool, engines: Engines, longest_prompt: int
+        self,
+        recipe: ResolvedRecipe,
+        chat: Chat,
+        rewards: RewardPool,
+        engines: Engines,
+        longest_prompt: int,
+        agents: Agents | None = None,
     ) -> None:
         self.engines = engines
         self._recipe = recipe
-        self._chat = chat
         self._rewards = rewards
         self._sampler = Sampler(engines, recipe.train.seed)
-        environment = load_environment(recipe)
-        self._conversations = Conversations(recipe, chat, environment, longest_prompt) if environment else None
+        # By the data source's name. All that the recipe does not list are under None.
+        self._tasks = {source: recipe.task_of(source) for source in (None, *recipe.data.sources)}
+        self._runners: dict[str | None, _Runner] = {}
+        for source, task in self._tasks.items():
+            if task.agent:
+                assert agents is not None
+                reader = ReplyReader(chat, recipe.generation)
+                self._runners[source] = AgentEpisodes(task, chat, reader, longest_prompt, agents)
+            elif task.environment:
+                reader = ReplyReader(chat, recipe.generation)
+                self._runners[source] = Conversations(task, chat, reader, longest_prompt)
+            else:
+                self._runners[source] = _SingleReplies(task, chat)
 
     async def roll_out_group(self, prompt: Prompt, validation_step: int | None = None) -> list[Sample]:
         """For training, or for the validation after this step."""
+        source = prompt.example.source if prompt.example.source in self._tasks else None
+        task = self._tasks[source]
+        runner = self._runners[source]
         settings = self._recipe.generation if validation_step is None else self._recipe.validation
         size = settings.samples_per_prompt
-        most_tokens = len(prompt.ids) + size * self._recipe.generation.max_new_tokens
+        most_tokens = len(prompt.ids) + size * task.max_new_tokens
         with self._sampler.group(settings, prompt.position, most_tokens, validation_step) as sampler:
-            samples = await asyncio.gather(*(self._roll_out(prompt, sampler, index) for index in range(size)))
-        await self._add_rewards([sample for sample in samples if not sample.failure])
+            samples = await asyncio.gather(*(runner.roll_out(prompt, sampler, index) for index in range(size)))
+        await self._add_rewards([sample for sample in samples if not sample.failure], task)
         return samples
 
     async def roll_out_validation(self, prompts: list[Prompt], step: int) -> list[list[Sample]]:
         return await asyncio.gather(*(self.roll_out_group(prompt, step) for prompt in prompts))
 
-    async def _roll_out(self, prompt: Prompt, sampler: GroupSampler, index: int) -> Sample:
-        if self._conversations:
-            return await self._conversations.roll_out(prompt, sampler, index)
-        completion = await sampler.sample(prompt.ids, self._recipe.generation.max_new_tokens, index)
-        sample = Sample(prompt, prompt.ids)
-        sample.add_reply(completion, self._chat.decode(completion.ids))
-        return sample
-
-    async def _add_rewards(self, samples: list[Sample]) -> None:
-        """Those of the recipe's reward functions, on top of the environment's."""
-        if not (self._recipe.rewards and samples):
+    async def _add_rewards(self, samples: list[Sample], task: Task) -> None:
+        """Those of the reward functions, on top of the environment's or the agent's."""
+        if not (task.rewards and samples):
             return
-        outcomes = await self._rewards.score([_reward_input(sample) for sample in samples])
+        if task.is_interactive and not rewards_for(samples[0].prompt.example.source, task.rewards):
+            return
+        outcomes = await self._rewards.score([_reward_input(sample) for sample in samples], task.rewards)
         for sample, outcome in zip(samples, outcomes, strict=True):
-            from_environment = sample.reward or 0
-            sample.reward = None if outcome.score is None else outcome.score + from_environment
-            sample.metrics = outcome.metrics
+            sample.reward = None if outcome.score is None else outcome.score + (sample.reward or 0)
+            sample.metrics |= outcome.metrics
             sample.failure = outcome.failure
 
 
 def _reward_input(sample: Sample) -> RewardInput:
     example = sample.prompt.example
-    replies = [message["content"] for message in sample.messages if message["role"] == "assistant"]
+    replies = [message["content"] for message in sample.messages if message.get("role") == "assistant"]
     return RewardInput(
         row=example.row,
         prompt=example.prompt,
@@ -69,5 +102,5 @@ def _reward_input(sample: Sample) -> RewardInput:
         source=example.source,
         response=replies[-1],
         completion=replies[-1] if isinstance(example.prompt, str) else sample.messages,
-        ids=sample.response_ids,
+        ids=sample.branches[-1].response_ids,
     )

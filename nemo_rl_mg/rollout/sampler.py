@@ -30,11 +30,13 @@ class GroupSampler:
     validation_step: int | None
     position: int
 
-    async def sample(self, context: np.ndarray, max_new_tokens: int, index: int, turn: int = 0) -> Completion:
+    async def sample(
+        self, context: np.ndarray, max_new_tokens: int, index: int, turn: int = 0, stop: tuple[str, ...] = ()
+    ) -> Completion:
         """For the group's sample of this index."""
         seed = request_seed(self.run_seed, self.validation_step, self.position, index, turn)
         is_trained = self.validation_step is None
-        request = Request(next(self.request_ids), context, max_new_tokens, self.sampling, seed, is_trained)
+        request = Request(next(self.request_ids), context, max_new_tokens, self.sampling, seed, is_trained, stop)
         return await self.complete(request)
 
 

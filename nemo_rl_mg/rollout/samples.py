@@ -1,14 +1,14 @@
 """What an episode leaves, and the batch that several make."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_rl_mg.batch import Array, Batch, Field, Stretch, Stretches
-from nemo_rl_mg.data.columns import Messages
+from nemo_rl_mg.data.messages import Messages
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.inference.requests import Completion
 
@@ -16,27 +16,19 @@ NO_TOKENS = np.zeros(0, np.int32)
 
 
 @dataclass(eq=False)
-class Sample:
-    prompt: Prompt
+class Branch:
+    """One sequence for the trainer: each of its completions was sampled after exactly the tokens before it."""
+
     tokens: np.ndarray  # the prompt, and all that has followed
     completions: list[Completion] = field(default_factory=list)  # one for each turn
     starts: list[int] = field(default_factory=list)  # of each completion, in `tokens`
-    messages: Messages = field(default_factory=list)  # those after the prompt
-    finished: bool = False
-    reward: float | None = None  # None leaves it out
-    metrics: dict[str, float] = field(default_factory=dict)
-    failure: str | None = None
+    messages: Messages = field(default_factory=list)  # all of it, if an agent or an environment took part
 
     def extend(self, completion: Completion, between: np.ndarray = NO_TOKENS) -> None:
         """`between` comes before the completion, and is not trained on."""
         self.starts.append(len(self.tokens) + len(between))
         self.completions.append(completion)
         self.tokens = np.concatenate([self.tokens, between, completion.ids])
-        self.finished = bool(completion.finished)
-
-    def add_reply(self, completion: Completion, text: str, between: np.ndarray = NO_TOKENS) -> None:
-        self.extend(completion, between)
-        self.messages.append({"role": "assistant", "content": text})
 
     def joined(self, name: Literal["logprobs", "versions"]) -> np.ndarray:
         """A field of its completions, for each response token."""
@@ -76,6 +68,34 @@ class Sample:
         return [*stretches, Stretch(routes, known - 1, known)]
 
 
+@dataclass(eq=False)
+class Sample:
+    """One episode. It has one reward, and one branch unless an agent has rewritten its history."""
+
+    prompt: Prompt
+    branches: list[Branch] = field(default_factory=list)  # none, if it failed before its first reply
+    messages: Messages = field(default_factory=list)  # those after the prompt, as a reward function gets them
+    finished: bool = False
+    used_share: float | None = None  # of its limit on new tokens. For an agent, by its longest call.
+    reward: float | None = None  # None leaves it out
+    metrics: dict[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+    @classmethod
+    def of_one_reply(cls, prompt: Prompt, completion: Completion) -> Self:
+        branch = Branch(prompt.ids)
+        branch.extend(completion)
+        return cls(prompt, [branch], finished=bool(completion.finished))
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for branch in self.branches for completion in branch.completions]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(completion.ids) for completion in self.completions)
+
+
 @dataclass(frozen=True)
 class StepSamples:
     samples: list[Sample]
@@ -83,25 +103,32 @@ class StepSamples:
 
 
 def to_batch(samples: list[Sample], version: int) -> Batch:
-    """`version` is that of the policy which will train on it."""
-    first = samples[0].completions[0]
+    """A sequence for each branch. `version` is that of the policy which will train on it."""
+    branches = [branch for sample in samples for branch in sample.branches]
+    episodes = torch.repeat_interleave(torch.tensor([len(sample.branches) for sample in samples]))
+    first = branches[0].completions[0]
     per_token: dict[str, Field] = {}
     if first.versions is not None:  # a demonstration has none
-        per_token["generator_logprobs"] = _join([sample.joined("logprobs") for sample in samples])
-        per_token["lags"] = version - _join([sample.joined("versions") for sample in samples])
+        per_token["generator_logprobs"] = _join([branch.joined("logprobs") for branch in branches])
+        per_token["lags"] = version - _join([branch.joined("versions") for branch in branches])
     if first.kept_ids is not None:
-        kept_ids = [[Stretch.whole(turn) for turn in sample.turns("kept_ids")] for sample in samples]
+        kept_ids = [[Stretch.whole(turn) for turn in branch.turns("kept_ids")] for branch in branches]
         per_token["kept_ids"] = Stretches.of(kept_ids)
-    per_sequence = {
+
+    per_episode = {
         "rewards": torch.tensor([sample.reward or 0 for sample in samples], dtype=torch.float64),
         "finished": torch.tensor([sample.finished for sample in samples]),
     }
+    if samples[0].used_share is not None:
+        per_episode["used_share"] = torch.tensor([sample.used_share for sample in samples], dtype=torch.float64)
+    if len(branches) > len(samples):
+        per_episode["episodes"] = torch.arange(len(samples))
     batch = Batch(
-        tokens=_join([sample.tokens for sample in samples]),
-        is_response=_join([sample.is_response for sample in samples]),
-        lengths=torch.tensor([len(sample.tokens) for sample in samples]),
-        groups=torch.tensor([sample.prompt.position for sample in samples]),
-        per_sequence=per_sequence,
+        tokens=_join([branch.tokens for branch in branches]),
+        is_response=_join([branch.is_response for branch in branches]),
+        lengths=torch.tensor([len(branch.tokens) for branch in branches]),
+        groups=torch.tensor([sample.prompt.position for sample in samples])[episodes],
+        per_sequence={name: values[episodes] for name, values in per_episode.items()},
         routes=None if first.routes is None else _routes(samples),
     )
     return batch.with_token_fields(**per_token)
@@ -116,8 +143,9 @@ def _routes(samples: list[Sample]) -> Stretches:
     prompt_routes: dict[tuple[int, bytes], Stretch] = {}
     by_sequence = []
     for sample in samples:
-        prompt = (sample.prompt.position, sample.prompt_ids.tobytes())
-        if prompt not in prompt_routes:
-            prompt_routes[prompt] = Stretch(sample.turns("routes")[0], 0, len(sample.prompt_ids))
-        by_sequence.append([prompt_routes[prompt], *sample.routes_after_prompt()])
+        for branch in sample.branches:
+            prompt = (sample.prompt.position, branch.prompt_ids.tobytes())
+            if prompt not in prompt_routes:
+                prompt_routes[prompt] = Stretch(branch.turns("routes")[0], 0, len(branch.prompt_ids))
+            by_sequence.append([prompt_routes[prompt], *branch.routes_after_prompt()])
     return Stretches.of(by_sequence, np.int16)

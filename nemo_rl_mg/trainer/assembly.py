@@ -16,6 +16,7 @@ from nemo_rl_mg.rollout.episodes import Episodes
 from nemo_rl_mg.rollout.scheduler import RolloutScheduler
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.tracking.trackers import Trackers
+from nemo_rl_mg.trainer.agents import start_agents
 from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.inputs import Inputs
 from nemo_rl_mg.trainer.models import Models, start_models
@@ -58,12 +59,14 @@ def assemble(
     """When the block ends, so do all of the run's processes."""
     with ExitStack() as exits:
         # First, so that a reward function that can't be imported costs no more than this.
-        rewards = exits.enter_context(RewardPool(recipe.rewards, recipe.scoring, directory.path / "logs/rewards.log"))
+        rewards = exits.enter_context(RewardPool.of(recipe, directory.path / "logs/rewards.log"))
         stopping.check()
         with terminal.stage("Starting Ray"):
             cluster = exits.enter_context(Cluster(recipe))
             stopping.listen()
 
+        # Before the engines, so that it ends after them: their event loop runs the episodes.
+        agents = exits.enter_context(start_agents(cluster, terminal))
         # Engines come before the models: vLLM starts only if its whole share of a device is free.
         engines = exits.enter_context(start_engines(cluster, inputs.chat.stop_ids)) if recipe.generates else None
         for role, own_recipe in inputs.roles.items():
@@ -83,7 +86,7 @@ def assemble(
 
         source: Rollouts | Demonstrations
         if engines:
-            episodes = Episodes(recipe, inputs.chat, rewards, engines, longest_prompt(recipe))
+            episodes = Episodes(recipe, inputs.chat, rewards, engines, longest_prompt(recipe), agents)
             scheduler = RolloutScheduler(recipe, episodes, inputs.train, saver.position)
             source = Rollouts(WeightSyncManager(models.policy, engines), episodes, scheduler)
         else:

@@ -28,8 +28,9 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         raise InputError(f"{file} is damaged: {error}") from error
 
 
-def _json_lines(rows: list[dict[str, Any]]) -> str:
-    return "".join(json.dumps(row) + "\n" for row in rows)
+def json_lines(rows: list[dict[str, Any]]) -> str:
+    """A message may hold any value of the user's, such as a date."""
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 class RunDirectory:
@@ -89,8 +90,8 @@ class RunDirectory:
         repeated = rows[len(kept) :]
         if repeated:
             with (self.path / "logs/repeated-metrics.jsonl").open("a") as file:
-                file.write(_json_lines(repeated))
-        files.write_text(self.path / "metrics.jsonl", _json_lines(kept))
+                file.write(json_lines(repeated))
+        files.write_text(self.path / "metrics.jsonl", json_lines(kept))
 
         for path in self.path.glob("rollouts/step_*.jsonl"):
             rollout_step = step_in_name(path.stem)
@@ -101,11 +102,11 @@ class RunDirectory:
         row: dict[str, float | None] = {"step": step}
         for name, value in metrics.items():
             row[name] = value if math.isfinite(value) else None  # JSON has no NaN or infinity
-        files.append_text(self.path / "metrics.jsonl", _json_lines([row]))
+        files.append_text(self.path / "metrics.jsonl", json_lines([row]))
 
     def add_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
         (self.path / "rollouts").mkdir(exist_ok=True)
-        files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", _json_lines(rows))
+        files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", json_lines(rows))
 
     def mark_exported(self, step: int, identity: dict[str, Any]) -> None:
         files.write_record(self.path / "hf.json", FORMAT, {"step": step, "identity": identity})

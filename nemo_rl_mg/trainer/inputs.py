@@ -1,8 +1,10 @@
 """All that a run reads, checked before any worker starts."""
 
 import itertools
+import json
 import logging
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from nemo_rl_mg import plugins
@@ -12,14 +14,17 @@ from nemo_rl_mg.config.algorithm import BUILT_IN
 from nemo_rl_mg.config.roles import error_context
 from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.data.columns import Example
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompt, Prompts
+from nemo_rl_mg.data.tools import Tools
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
-from nemo_rl_mg.rollout.environment import load_environment
+from nemo_rl_mg.rollout.environment import Environment, load_environment, tools_of
+from nemo_rl_mg.rollout.replies import ReplyReader
 from nemo_rl_mg.tracking.trackers import check_trackers
 
 log = logging.getLogger(__name__)
@@ -43,12 +48,14 @@ def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
     roles = resolve_roles(recipe, here)
     _check_algorithm(recipe)
     longest_prompt(recipe)
-    load_environment(recipe)
+    _check_tasks(recipe)
     train_rows = Dataset(recipe, "train")
-    validation_rows = Dataset(recipe, "validation") if recipe.data.validation else None
+    validation_rows = Dataset(recipe, "validation") if recipe.data.files("validation") else None
 
     chat = Chat(hub.fetch(recipe.model.name), recipe.data)
-    train = _prompts(train_rows, chat, recipe)
+    if recipe.data.chat_template and (recipe.generation.tool_parser or recipe.generation.reasoning_parser):
+        ReplyReader(chat, recipe.generation)  # which checks the parsers that the recipe names
+    train = prompts_of(train_rows, chat, recipe, longest_prompt(recipe))
     train.draw(0)
     for _ in itertools.islice(train, TOKENISED_AT_START):  # so that most mistakes show now
         pass
@@ -63,7 +70,7 @@ def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
 def validation_prompts(rows: Dataset, chat: Chat, recipe: ResolvedRecipe) -> list[Prompt]:
     longest = longest_prompt(recipe)
     most = recipe.validation.max_prompts
-    prompts = list(itertools.islice(_prompts(rows, chat, recipe), most))
+    prompts = list(itertools.islice(prompts_of(rows, chat, recipe, longest), most))
     if not prompts:
         raise InputError(f"data.validation: no prompt fits in data.max_prompt_tokens, {longest}.")
     rows_read = prompts[-1].position + 1 if len(prompts) == most else len(rows)
@@ -88,9 +95,34 @@ def prepare_models(roles: dict[Role, ResolvedRecipe], chat: Chat) -> None:
                 raise InputError("model.name: its tokenizer gives other ids than the policy's.")
 
 
-def _prompts(rows: Dataset, chat: Chat, recipe: ResolvedRecipe) -> Prompts:
-    tools = getattr(load_environment(recipe), "tools", None)
-    return Prompts(rows, chat, recipe, longest_prompt(recipe), tools)
+def prompts_of(rows: Dataset, chat: Chat, recipe: ResolvedRecipe, longest: int) -> Prompts:
+    """Each with the tools of its environment."""
+
+    @cache
+    def environment_of(source: str | None) -> type[Environment] | None:
+        settings = recipe.task_of(source).environment
+        return load_environment(settings) if settings else None
+
+    def tools_for(example: Example) -> Tools | None:
+        environment_class = environment_of(example.source)
+        return tools_of(environment_class, example) if environment_class else None
+
+    return Prompts(rows, chat, recipe, longest, tools_for)
+
+
+def _check_tasks(recipe: ResolvedRecipe) -> None:
+    for source in (None, *recipe.data.sources):
+        task = recipe.task_of(source)
+        if task.environment:
+            load_environment(task.environment)
+        inherits_reward = source is None or recipe.data.sources[source].reward == "inherit"
+        if task.is_interactive and inherits_reward and recipe.reward == "math":
+            key = "reward" if source is None else f"data.sources.{source}.reward"
+            log.warning(
+                "The default reward, math, is added to the %s's. Set %s=null to leave it out, or [math] to keep it.",
+                "agent" if task.agent else "environment",
+                key,
+            )
 
 
 def _check_algorithm(recipe: ResolvedRecipe) -> None:
@@ -122,6 +154,10 @@ def _identity(roles: dict[Role, ResolvedRecipe], train_rows: Dataset) -> dict[st
             identity[f"{section}.name"] = hub.identity(model.name)
         identity[f"{section}.freeze_router"] = model.freeze_router
         identity[f"{section}.lora"] = adapters
+    if not recipe.data.shuffle:
+        identity["data.shuffle"] = False
+    if train_rows.weights:
+        identity["data.sources"] = f"the weights {json.dumps(train_rows.weights, sort_keys=True)}"
     if recipe.model.train_mtp:
         identity["model.train_mtp"] = True
     return identity

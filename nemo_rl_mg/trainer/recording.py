@@ -1,5 +1,6 @@
 """Records a run: its metrics, its samples and its profile, in the run directory, the trackers and the terminal."""
 
+from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -7,7 +8,7 @@ from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.policy.handle import Policy
-from nemo_rl_mg.rollout.samples import Sample
+from nemo_rl_mg.rollout.samples import Branch, Sample
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.tracking.trackers import Trackers
 from nemo_rl_mg.trainer.directory import RunDirectory
@@ -62,33 +63,45 @@ class Recorder:
         advantages: dict[Sample, float] = {}
         if "advantages" in batch:
             rewarded = [sample for sample in samples if sample.reward is not None]
-            means = batch.mean_by_sequence(batch["advantages"].double()).tolist()
+            means = batch.by_episode().mean_by_sequence(batch["advantages"].double()).tolist()
             advantages = dict(zip(rewarded, means, strict=False))  # a recipe may have no rewards at all
         if which == "sample":
             first_groups = sorted({sample.prompt.position for sample in samples})[:SAMPLED_GROUPS]
             samples = [sample for sample in samples if sample.prompt.position in first_groups]
-        rows = [sample_row(sample, self._chat, advantages.get(sample)) for sample in samples if sample.completions]
-        self._directory.add_rollouts(step, rows)
+        self._directory.add_rollouts(step, rollout_rows(samples, self._chat, advantages))
 
 
-def sample_row(sample: Sample, chat: Chat, advantage: float | None = None) -> dict[str, Any]:
-    """A line of a rollouts file."""
-    has_turns = len(sample.completions) > 1
+def rollout_rows(samples: list[Sample], chat: Chat, advantages: dict[Sample, float]) -> list[dict[str, Any]]:
+    """The lines of a rollouts file: one for each branch."""
+    rows = []
+    episodes_so_far: Counter[int] = Counter()  # in each group
+    for sample in samples:
+        group = sample.prompt.position
+        for index, branch in enumerate(sample.branches):
+            row = {"group": group, "episode": episodes_so_far[group], "branch": index}
+            rows.append(row | _of_branch(sample, branch, chat, advantages.get(sample)))
+        episodes_so_far[group] += 1
+    return rows
+
+
+def _of_branch(sample: Sample, branch: Branch, chat: Chat, advantage: float | None) -> dict[str, Any]:
+    has_turns = len(branch.completions) > 1
     row = {
-        "group": sample.prompt.position,
-        "prompt": chat.tokenizer.decode(sample.prompt_ids.tolist()),
-        "response": chat.decode(sample.response_ids, markup=has_turns),
+        "prompt": chat.tokenizer.decode(branch.prompt_ids.tolist()),
+        "response": chat.decode(branch.response_ids, markup=has_turns),
         "reward": sample.reward,
         "advantage": advantage,
         "finished": sample.finished,
-        "prompt_ids": sample.prompt_ids.tolist(),
-        "response_ids": sample.response_ids.tolist(),
+        "prompt_ids": branch.prompt_ids.tolist(),
+        "response_ids": branch.response_ids.tolist(),
     }
-    if sample.completions[0].versions is not None:  # a demonstration has none
-        row["logprobs"] = sample.joined("logprobs").tolist()
-        row["versions"] = sample.joined("versions").tolist()
+    if branch.completions[0].versions is not None:  # a demonstration has none
+        row["logprobs"] = branch.joined("logprobs").tolist()
+        row["versions"] = branch.joined("versions").tolist()
     if has_turns:
-        row["is_sampled"] = sample.is_response[len(sample.prompt_ids) :].tolist()
+        row["is_sampled"] = branch.is_response[len(branch.prompt_ids) :].tolist()
+    if branch.messages:
+        row["messages"] = branch.messages
     if sample.failure:
         row["failure"] = sample.failure
     return row

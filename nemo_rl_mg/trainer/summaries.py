@@ -14,6 +14,7 @@ from nemo_rl_mg.rollout.samples import Sample
 log = logging.getLogger(__name__)
 
 TOTALS = ("computed_tokens", "flops", "scored_samples")  # summed over a step's updates. The rest are averaged.
+BY_SOURCE = ("reward", "samples", "failed_samples", "response_length", "truncated_share", "calls", "branches")
 
 Metrics = dict[str, float]
 
@@ -57,6 +58,24 @@ def without_traceback(failure: str) -> str:
 
 
 def sample_metrics(samples: list[Sample], rewarded: list[Sample]) -> Metrics:
+    """Over all of them, and for each data source."""
+    metrics = _of_samples(samples, rewarded)
+    rewarded_by_source = _by_source(rewarded)
+    for source, of_source in _by_source(samples).items():
+        own = _of_samples(of_source, rewarded_by_source[source])
+        metrics = prefixed(source, {name: own[name] for name in BY_SOURCE if name in own}) | metrics
+    return metrics
+
+
+def _by_source(samples: list[Sample]) -> defaultdict[str, list[Sample]]:
+    by_source = defaultdict(list)
+    for sample in samples:
+        if sample.prompt.example.source:
+            by_source[sample.prompt.example.source].append(sample)
+    return by_source
+
+
+def _of_samples(samples: list[Sample], rewarded: list[Sample]) -> Metrics:
     failed = len([sample for sample in samples if sample.failure is not None])
     counts = {
         "samples": len(rewarded),
@@ -68,10 +87,12 @@ def sample_metrics(samples: list[Sample], rewarded: list[Sample]) -> Metrics:
 
 def _of_sample(sample: Sample) -> Metrics:
     metrics: Metrics = {
-        "response_length": sum(len(completion.ids) for completion in sample.completions),
-        "prompt_length": len(sample.prompt_ids),
+        "response_length": sample.sampled_tokens,
+        "prompt_length": len(sample.branches[0].prompt_ids),
         "truncated_share": 0 if sample.finished else 1,
-        "turns": len(sample.completions),
+        "turns": max(len(branch.completions) for branch in sample.branches),
+        "calls": len(sample.completions),
+        "branches": len(sample.branches),
     }
     if sample.reward is not None:
         metrics["reward"] = sample.reward

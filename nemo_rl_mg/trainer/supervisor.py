@@ -19,7 +19,7 @@ def train(recipe: RecipeSource, overrides: Iterable[str] = (), *, started: float
     Raises InputError, RunError or StoppedEarly. The time limit counts from `started`, a Unix time, or from now.
     """
     recipe = load_recipe(recipe, overrides)
-    if recipe.data.train is None:
+    if not recipe.data.files("train"):
         raise InputError("data.train is required.")
     terminal = Terminal()
     with Stopping(recipe, started) as stopping, logging_to(terminal):

@@ -224,3 +224,21 @@ def test_from_hidden_states_to_the_gradient_nothing_reads_the_device(name):
     scores = token_logprobs(hidden, weight, batch.tokens[:5], temperature=0.7, unfiltered=True, entropy=True)
     policy_loss(recipe_with(name=name, kl_coef=0.1).algorithm, scores, batch)[0].sum().backward()
     assert weight.grad.shape == weight.shape
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "advantages", "weights"),
+    [
+        # The rewards 3 and 1 have a deviation of √2, however many branches earned the 3.
+        ({"aggregation": "sequence_mean"}, [2**-0.5] * 3 + [-(2**-0.5)], [1 / 6] * 3 + [1 / 2]),
+        # The returns are ¾, 1½, 3 and 1, which run on across the branches, before they are whitened.
+        ({"advantage": "return", "discount": 0.5}, [-0.8062, -0.0620, 1.4264, -0.5582], [1 / 4] * 4),
+    ],
+)
+def test_an_episode_counts_once_however_many_branches_it_has(algorithm, advantages, weights):
+    recipe = recipe_with("train.skip_idle_work=false", **algorithm)
+    batch = batch_of([2, 1, 1], [7, 7, 7], [3.0, 3.0, 1.0]).with_sequence_fields(episodes=torch.tensor([0, 0, 1]))
+    (minibatch,) = minibatches(with_advantages(batch, recipe), recipe)
+    assert minibatch.lengths.tolist() == [3, 2, 2]
+    assert minibatch["advantages"].tolist() == pytest.approx(advantages, abs=1e-4)
+    assert minibatch["loss_weights"].tolist() == pytest.approx(weights)

@@ -44,6 +44,20 @@ def test_text_stays_text_and_the_page_needs_no_other_file(tmp_path):
     assert not page.tags & {"script", "img", "link", "b"} and not page.attributes & {"src", "href"}
 
 
+def test_an_episode_is_shown_as_a_conversation_whose_text_stays_text(tmp_path):
+    call = {"function": {"name": HOSTILE, "arguments": HOSTILE}}
+    reply = {"role": "assistant", "content": "", "reasoning_content": HOSTILE, "tool_calls": [call]}
+    branches = [[{"role": HOSTILE, "content": HOSTILE}, reply], [{"role": "user", "content": "A summary."}]]
+    lines = [
+        {"group": 0, "branch": n, "reward": 1, "finished": True, "messages": one} for n, one in enumerate(branches)
+    ]
+    (write_run(tmp_path) / "rollouts/step_000002.jsonl").write_text("".join(json.dumps(one) + "\n" for one in lines))
+    page = Page(render([tmp_path]))
+    assert page.text.count(HOSTILE) == 5
+    assert all(words in page.text for words in ("Reward 1, 2 branches", "Branch 2", "A summary."))
+    assert not page.tags & {"script", "img"}
+
+
 def test_a_comparison_lists_the_keys_that_differ(tmp_path):
     first, second = write_run(tmp_path / "a/run"), write_run(tmp_path / "b/run", lr=2e-6)
     assert runs.command("report", first, second).stdout.strip() == str(first / "report.html")

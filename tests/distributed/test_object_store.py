@@ -77,7 +77,7 @@ def wanted_fields(samples):
     for sample in samples:
         first = firsts.setdefault(sample.prompt.position, sample)
         marks = [first.completions[0].ids[0]] * PROMPT
-        for start, turn in zip(sample.starts, sample.completions, strict=True):
+        for start, turn in zip(sample.branches[0].starts, sample.completions, strict=True):
             marks += [turn.ids[0]] * (start + len(turn.ids) - 1 - len(marks))  # up to the last that the turn computed
         by_mark = {mark: stand_ins.pattern(int(mark), len(marks), ROUTE_SHAPE, np.int16) for mark in set(marks)}
         routes = [by_mark[mark][token] for token, mark in enumerate(marks)]

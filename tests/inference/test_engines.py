@@ -15,7 +15,9 @@ from safetensors.torch import save_file
 
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import Sampling
+from nemo_rl_mg.data.tokenizer import load_tokenizer
 from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.models import hub
 from nemo_rl_mg.resharding.exchange import unpack
 from nemo_rl_mg.rollout.sampler import request_seed
 from nemo_rl_mg.weight_sync.receiver import load_buckets
@@ -418,6 +420,30 @@ def test_a_sync_fills_vllms_drafter_and_an_engine_without_one_takes_no_draft_lay
         weights["model.layers.4.self_attn.o_proj.weight"]
     )
     assert "layers.3." in plain_schedule and "layers.4." not in plain_schedule
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stop_string_ends_a_response_at_the_token_that_completes_it(apart, small_model, backend):
+    recipe = recipe_on(backend, small_model("qwen3_moe"))
+
+    def job():
+        worker = worker_for(recipe)
+        tokenizer = load_tokenizer(hub.fetch(recipe.model.name))
+        requests = engines.requests_for(PROMPTS, length=12, top_k=20)
+        wholes = engines.decode(worker, requests)
+        texts = [tokenizer.decode(whole.ids[2:4].tolist()) for whole in wholes]
+        stopped = [replace(request, stop=("never", text)) for request, text in zip(requests, texts, strict=True)]
+        results = zip(wholes, engines.decode(worker, stopped), texts, strict=True)
+        return [(whole, cut) for whole, cut, text in results if len(text) == 2]
+
+    pairs = apart(job)
+    assert len(pairs) >= 3
+    for whole, stopped in pairs:
+        assert (stopped.ids.tolist(), stopped.finished) == (whole.ids[:4].tolist(), True)
+        assert stopped.logprobs == pytest.approx(whole.logprobs[:4], abs=1e-5)
+        assert len(stopped.kept_ids) == 4
+        if backend == "vllm":
+            assert np.array_equal(stopped.routes, whole.routes[: len(whole.routes) - len(whole.ids) + 4])
 
 
 def test_only_the_same_seed_gives_the_same_request():

@@ -38,6 +38,19 @@ def unruly(solution_str):
 def unruly_list(completions):
     return [unruly(text) for text in completions]
 
+WAITING = []
+
+async def judge(solution_str):
+    if solution_str == "wait":
+        await asyncio.sleep(600)
+    if solution_str != "slow":
+        return unruly(solution_str)
+    WAITING.append(1)
+    await asyncio.sleep(0.3)
+    at_once = len(WAITING)
+    WAITING.pop()
+    return {"score": 1, "at_once": at_once, "process": os.getpid()}
+
 def short(completions):
     return []
 
@@ -56,9 +69,9 @@ def score(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
 
     def score(reward, cases, seconds=60):
-        rewards = load_recipe({"model": {"name": "a/b"}, "reward": reward}).rewards
-        scoring = ResolvedScoring(workers=2, timeout_seconds=seconds)
-        with RewardPool(rewards, scoring, tmp_path / "rewards.log") as pool:
+        recipe = load_recipe({"model": {"name": "a/b"}, "reward": reward})
+        scoring = ResolvedScoring(workers=2, timeout_seconds=seconds, max_concurrent_calls=50)
+        with RewardPool.of(recipe.replace(scoring=scoring), tmp_path / "rewards.log") as pool:
             return asyncio.run(pool.score([case_of(case) if isinstance(case, str) else case for case in cases]))
 
     return score
@@ -176,3 +189,17 @@ def test_a_list_of_the_wrong_length_is_a_failure(score):
 def test_a_reward_that_cannot_work_is_refused(score, reward, message):
     with pytest.raises(InputError, match=message):
         score(reward, ["7"])
+
+
+def test_an_async_reward_makes_many_calls_at_once_in_one_process_under_the_cap(score):
+    *outcomes, waited = score("mine.py:judge", ["slow"] * 400 + ["wait"], seconds=2)  # for longer than that in all
+    assert max(outcome.metrics["judge/at_once"] for outcome in outcomes) == 50
+    assert len({outcome.metrics["judge/process"] for outcome in outcomes}) == 1
+    assert "timeout_seconds" in waited.failure
+
+
+@pytest.mark.parametrize("bad", ["raise", "exit", "crash", "loop"])
+def test_an_async_call_that_spoils_its_process_loses_only_its_own_sample(score, bad):
+    outcomes = score("mine.py:judge", ["slow", bad, "slow"], seconds=1.5)
+    assert [outcome.score for outcome in outcomes] == [1, None, 1]
+    assert outcomes[1].failure

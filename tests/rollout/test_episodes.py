@@ -2,25 +2,14 @@
 
 import asyncio
 import json
-from contextlib import contextmanager
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from nemo_rl_mg.config import bundled_recipes, load_recipe
-from nemo_rl_mg.config.resolved import ResolvedScoring
-from nemo_rl_mg.data.chat import Chat
-from nemo_rl_mg.data.dataset import Dataset
-from nemo_rl_mg.data.prompts import Prompts
-from nemo_rl_mg.inference.requests import Completion
-from nemo_rl_mg.rewards.pool import RewardPool
-from nemo_rl_mg.rollout.environment import load_environment
-from nemo_rl_mg.rollout.episodes import Episodes
+from nemo_rl_mg.config import bundled_recipes
 from nemo_rl_mg.rollout.samples import to_batch
-from nemo_rl_mg.rollout.scheduler import RolloutScheduler
-from nemo_rl_mg.rollout.tool_calls import ToolCall, read_tool_calls
+from tests.support import scripted
 from tests.support.models import save_tokenizer
+from tests.support.runs import wait_until
 
 CALCULATOR = f"{bundled_recipes()['quickstart'].parent}/examples/calculator.py:Calculator"
 CALL = '<tool_call>{"name": "calculate", "arguments": {"expression": "6 * (3 + 4)"}}</tool_call>'
@@ -30,7 +19,7 @@ REWRITING = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content.split('</think>')[-1] }}</s>\n{% endfor %}a:"
 )
 ENVIRONMENTS = """
-import asyncio, threading
+import asyncio, json, sqlite3, threading
 from nemo_rl_mg import Feedback
 
 class Moody:
@@ -42,6 +31,40 @@ class Moody:
             threading.Event().wait()
         more = Feedback([{"role": "user", "content": "?"}], 1)
         return {"raise": lambda: 1 / 0, "wrong": dict, "chatty": lambda: more}.get(self.mood, Feedback)()
+
+class Careful(Moody):
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:")  # which refuses any other thread
+    def step(self, reply):
+        self.database.execute("select 1")
+        return super().step(reply)
+    def on_limit(self, reply):
+        return 10 * len(reply.text)
+    def close(self):
+        if self.mood != "hang":
+            self.database.close()
+        open(f"closed-{self.mood}", "w").close()
+
+class CarefulAsync:
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:")
+    async def reset(self, row, messages):
+        self.mood = row["prompt"]
+    async def step(self, reply):
+        await asyncio.sleep(600 if self.mood == "hang" else 0)
+        return Feedback(reward=1)
+    async def close(self):
+        self.database.close()
+        open(f"closed-{self.mood}", "w").close()
+
+class Workshop:
+    def reset(self, row, messages):
+        if row["prompt"] == "own":
+            self.tools = [{"function": {"name": "saw", "parameters": {"properties": {"n": {"type": "integer"}}}}}]
+    def step(self, reply):
+        if not reply.tool_calls:
+            return Feedback()
+        return Feedback([{"role": "tool", "content": json.dumps(reply.tool_calls[0].arguments) + "</s>"}])
 """
 
 
@@ -51,32 +74,8 @@ def scene(tmp_path, monkeypatch):
     save_tokenizer(tmp_path, REWRITING)
     (tmp_path / "moody.py").write_text(ENVIRONMENTS)
 
-    @contextmanager
-    def make(texts, script, *overrides):
-        (tmp_path / "rows.jsonl").write_text(
-            "".join(json.dumps({"prompt": text, "answer": 42}) + "\n" for text in texts)
-        )
-        recipe = load_recipe({"model": {"name": "a/b"}, "data": {"train": "rows.jsonl"}}, overrides)
-        chat = Chat(tmp_path, recipe.data)
-
-        async def complete(request):
-            text = script(chat.decode(request.prompt, markup=True), request)
-            # A pad token does not survive decoding and encoding again.
-            ids = np.array([0, *chat.encode(text), 2], np.int32)[: request.max_new_tokens]
-            return Completion(request.id, ids, -np.ones(len(ids), np.float32), ids[-1] == 2, versions=0 * ids)
-
-        @contextmanager
-        def reserve(tokens):
-            yield complete
-
-        prompts = Prompts(Dataset(recipe, "train"), chat, recipe, 100, getattr(load_environment(recipe), "tools", None))
-        with RewardPool(recipe.rewards, ResolvedScoring(workers=1), tmp_path / "log") as rewards:
-            episodes = Episodes(recipe, chat, rewards, SimpleNamespace(reserve=reserve, running_since=0), 100)
-            yield SimpleNamespace(
-                chat=chat, prompts=prompts, episodes=episodes, scheduler=RolloutScheduler(recipe, episodes, prompts, 0)
-            )
-
-    return make
+    # A pad token does not survive decoding and encoding again.
+    return lambda *arguments: scripted.scene(tmp_path, *arguments, first_ids=[0])
 
 
 def test_a_tool_is_called_and_only_the_sampled_ids_are_trained(scene):
@@ -94,7 +93,7 @@ def test_a_tool_is_called_and_only_the_sampled_ids_are_trained(scene):
     ).replace("</s>t", "</s>\nt")
     assert made.chat.tokenizer.decode(batch.tokens[batch.is_response]) == first + second
     assert (sample.reward, sample.finished, len(batch["generator_logprobs"])) == (1, True, batch.is_response.sum())
-    assert contexts == {tuple(batch.tokens[:start].tolist()) for start in sample.starts}
+    assert contexts == {tuple(batch.tokens[:start].tolist()) for start in sample.branches[0].starts}
 
 
 def test_an_environment_that_fails_or_hangs_loses_only_its_episode(scene):
@@ -117,7 +116,52 @@ def test_an_environment_that_fails_or_hangs_loses_only_its_episode(scene):
 def test_an_episode_stays_within_its_tokens(scene):
     with scene(["chatty"], lambda *_: "hi", "environment.name=moody.py:Moody", "generation.max_new_tokens=14") as made:
         sample = asyncio.run(made.episodes.roll_out_group(prompt := made.prompts.draw(0)))[0]
-    assert (len(sample.tokens) - len(prompt.ids), sample.finished) == (14, False)
+    assert (len(sample.branches[0].tokens) - len(prompt.ids), sample.finished) == (14, False)
+
+
+ONE_EACH = ("reward=null", "generation.samples_per_prompt=1", "environment.timeout_seconds=1")
+
+
+@pytest.mark.parametrize("name", ["Careful", "CarefulAsync"])
+def test_an_environment_stays_on_one_thread_and_is_closed_however_it_ends(scene, tmp_path, name):
+    moods = ["fine", "raise", "hang", "chatty"]
+    with scene(moods, lambda *_: "hi", f"environment.name=moody.py:{name}", *ONE_EACH) as made:
+        assert made.roll_out()[0].failure is None
+    assert {file.name for file in tmp_path.glob("closed-*")} == {f"closed-{mood}" for mood in moods}
+
+
+def test_a_cancelled_episode_is_closed(scene, tmp_path):
+    with scene(["fine"], lambda *_: asyncio.sleep(600), "environment.name=moody.py:Careful", *ONE_EACH) as made:
+        with pytest.raises(TimeoutError):
+            made.run(asyncio.wait_for(made.episodes.roll_out_group(made.prompts.draw(0)), 0.5))
+        wait_until((tmp_path / "closed-fine").exists, 10)
+
+
+@pytest.mark.parametrize(
+    ("limit", "reward"),
+    [("environment.max_turns=2", 2 + 50), ("generation.max_new_tokens=4", 30), ("generation.max_new_tokens=9", 1 + 50)],
+)
+def test_an_episode_that_runs_out_is_still_scored_by_its_environment(scene, limit, reward):
+    with scene(["chatty", "fine"], lambda *_: "hello", "environment.name=moody.py:Careful", *ONE_EACH, limit) as made:
+        chatty, fine = made.roll_out()
+    assert (chatty.reward, chatty.finished) == (reward, False)
+    assert fine.reward == (30 if reward == 30 else 0)
+
+
+def test_tools_differ_by_row_and_give_arguments_their_types_and_a_result_stays_text(scene):
+    rows = [{"prompt": "own"}, {"prompt": "column", "tools": json.dumps([{"function": {"name": "drill"}}])}]
+    rows.append({"prompt": "names", "tools": ["saw"]})
+
+    def script(context, request):
+        return "Done." if "t:" in context else "<function=saw><parameter=n>3</parameter></function>"
+
+    with scene(rows, script, "environment.name=moody.py:Workshop", *ONE_EACH) as made:
+        samples = made.roll_out()
+    assert [sample.failure for sample in samples] == [None] * 3
+    branches = [sample.branches[0] for sample in samples]
+    assert [made.chat.decode(branch.prompt_ids).partition("u:")[0] for branch in branches] == ["[saw]", "[drill]", ""]
+    assert [branch.messages[2]["content"] for branch in branches[:2]] == ['{"n": 3}</s>', '{"n": "3"}</s>']
+    assert branches[0].tokens.tolist().count(2) == 4  # one for each message
 
 
 def take_steps(scheduler, steps):
@@ -162,19 +206,3 @@ def test_dynamic_sampling_fills_the_step_with_groups_that_differ_while_there_are
         ((samples, metrics),) = take_steps(made.scheduler, 1)
     assert (len(samples), metrics["filtered_groups"] > 0) == (24, filtered)
     assert sum(sample.reward for sample in samples) == 12 * ("mixed" in texts)
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        'Sure {x} <tool_call>\n{"name": "f", "arguments": {"a": "1"}}\n</tool_call>',
-        '<TOOLCALL>[{"name": "f", "arguments": {"a": "1"}}]</TOOLCALL>',
-        '<|python_tag|>{"name": "f", "parameters": {"a": "1"}}',
-        "<tool_call>\n<function=f>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>",
-        '<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{"a": "1"}\n```<｜tool▁call▁end｜>',
-        '<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"a": "1"}<｜tool▁call▁end｜>',
-    ],
-)
-def test_a_tool_call_is_read_in_each_familys_form_but_not_while_thinking(text):
-    assert read_tool_calls(text) == [ToolCall("f", {"a": "1"})]
-    assert read_tool_calls(f"<think>{text}</think>" + '{"name": "f", "arguments": {') == []

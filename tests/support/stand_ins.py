@@ -16,7 +16,7 @@ from nemo_rl_mg.distributed.workers import SIDE_THREADS, join_groups, start_work
 from nemo_rl_mg.inference.requests import Completion
 from nemo_rl_mg.inference.worker import EngineWorker
 from nemo_rl_mg.policy.messages import Shard
-from nemo_rl_mg.rollout.samples import Sample
+from nemo_rl_mg.rollout.samples import Branch, Sample
 
 
 def spawn(name, folder, workers=1, **options):
@@ -89,12 +89,12 @@ async def roll_out(sampler, groups, group_size, prompt_tokens, turns):
     """`turns` has the tokens of each reply. Between two, the environment says two tokens."""
 
     async def episode(prompt, group_sampler, index):
-        sample = Sample(prompt, prompt.ids, reward=float(index))
+        branch = Branch(prompt.ids)
         for turn, tokens in enumerate(turns):
             between = np.ones(2 if turn else 0, np.int32)
-            context = np.concatenate([sample.tokens, between])
-            sample.extend(await group_sampler.sample(context, tokens, index, turn), between)
-        return sample
+            context = np.concatenate([branch.tokens, between])
+            branch.extend(await group_sampler.sample(context, tokens, index, turn), between)
+        return Sample(prompt, [branch], finished=True, reward=float(index))
 
     async def group(position):
         prompt = Prompt(position, None, "", np.full(prompt_tokens, position % 100, np.int32))

@@ -8,6 +8,9 @@ runs:
   dense:
     recipe: quickstart
     gates: [*agrees, *starts_low, {metric: validation/reward, of: last, above: 0.45}]
+  agent:
+    recipe: agent-sums-cpu
+    gates: [*agrees, *starts_low, {metric: validation/reward, of: last, above: 0.45}]
   moe:
     recipe: grpo-small-moe-cpu
     gates: [*agrees, *starts_low, *converges]

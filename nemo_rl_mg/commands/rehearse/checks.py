@@ -22,7 +22,7 @@ from nemo_rl_mg.models.random_weights import write_random_model
 from nemo_rl_mg.resolve.memory.plan import make_plan
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.rewards.calling import RewardInput
-from nemo_rl_mg.rewards.pool import RewardPool
+from nemo_rl_mg.rewards.pool import RewardPool, rewards_for
 from nemo_rl_mg.trainer.directory import read_metrics
 from nemo_rl_mg.trainer.inputs import read_inputs
 from nemo_rl_mg.trainer.summaries import without_traceback
@@ -105,16 +105,19 @@ class Rehearsal:
 
     def _reward(self) -> str:
         """On the row's own answer, which a random model would never give."""
-        if not self._recipe.rewards:
-            return "The environment gives it." if self._recipe.has_rewards else "There is none."
         example = self._prompt.example
+        task = self._small.task_of(example.source)
+        if task.is_interactive and not rewards_for(example.source, task.rewards):
+            return f"The {'agent' if task.agent else 'environment'} gives it."
+        if not task.rewards:
+            return "There is none."
         text = f"\\boxed{{{example.answer}}}"
         reply = text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
         sample = RewardInput(
             example.row, example.prompt, example.answer, example.source, text, reply, self._prompt.ids[:1]
         )
-        with RewardPool(self._small.rewards, resolve(self._small).scoring, self._folder / "rewards.log") as pool:
-            (outcome,) = asyncio.run(pool.score([sample]))
+        with RewardPool.of(resolve(self._small), self._folder / "rewards.log") as pool:
+            (outcome,) = asyncio.run(pool.score([sample], task.rewards))
         if outcome.failure:
             raise InputError(without_traceback(outcome.failure))
         return f"{text:.50} gets {outcome.score}."

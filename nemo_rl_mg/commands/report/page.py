@@ -13,10 +13,12 @@ import jinja2
 import yaml
 
 from nemo_rl_mg.commands.report.charts import COLOURS, Line, Point, draw
+from nemo_rl_mg.data.messages import arguments_as_text
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.trainer.directory import read_metrics
 
 Sample = dict[str, Any]  # a line of a rollouts file
+Episode = list[Sample]  # its branches
 
 PHASES = ("generation", "weight_sync", "logprobs", "training", "critic", "validation")
 # Each chart's title, its metric, and a second one that is dashed.
@@ -28,11 +30,13 @@ CHARTS = {
     "Trainer against generator": ("train/token_mult_prob_error",),
     "Tokens": ("train/response_length", "train/prompt_length"),
     "Truncated responses": ("train/truncated_share",),
+    "Calls and branches of an episode": ("train/calls", "train/branches"),
     "Gradient norm": ("train/grad_norm",),
     "Expert load, over the mean": ("train/expert_load_max", "train/expert_load_min"),
     "Seconds a step": ("timing/train/total_step_time",),
 }
-READ_SAMPLES = 64  # from the start of a rollouts file, which may be huge
+READ_EPISODES = 64  # from the start of a rollouts file, which may be huge
+SHOWN_BRANCHES = 8
 SHOWN_AT_EACH_END = 2  # of a group, by reward
 LONGEST_TEXT = 6000
 
@@ -63,7 +67,7 @@ class Run:
         points = self.points(metric)
         return f"{points[-1].value:.6g}" if points else ""
 
-    def samples(self) -> dict[int, list[Sample]]:
+    def samples(self) -> dict[int, list[Episode]]:
         """Of the first and the last step: a group's best and worst."""
         files = sorted(self._folder.glob("rollouts/step_[0-9]*.jsonl"))
         by_step = {}
@@ -85,8 +89,12 @@ def render(folders: list[Path]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["draw"] = draw
     environment.filters["shortened"] = _shortened
+    environment.filters["as_text"] = arguments_as_text
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
-    return template.render(runs=runs, charts=charts, differences=_differing_keys(runs), colours=COLOURS)
+    differences = _differing_keys(runs)
+    return template.render(
+        runs=runs, charts=charts, differences=differences, colours=COLOURS, shown_branches=SHOWN_BRANCHES
+    )
 
 
 def _read_runs(folders: list[Path]) -> list[Run]:
@@ -139,10 +147,18 @@ def _read_settings(file: Path) -> dict[str, object]:
     return settings
 
 
-def _read_first_group(file: Path) -> list[Sample]:
+def _read_first_group(file: Path) -> list[Episode]:
+    episodes: list[Episode] = []
     with _naming_damage(file), file.open("rb") as stream:
-        samples = [json.loads(line) for line in itertools.islice(stream, READ_SAMPLES)]
-    return [sample for sample in samples if sample["group"] == samples[0]["group"]]
+        for line in stream:
+            sample = json.loads(line)
+            if episodes and sample.get("branch"):
+                episodes[-1].append(sample)
+            elif episodes and (sample["group"] != episodes[0][0]["group"] or len(episodes) == READ_EPISODES):
+                break
+            else:
+                episodes.append([sample])
+    return episodes
 
 
 @contextmanager
@@ -153,8 +169,8 @@ def _naming_damage(file: Path) -> Iterator[None]:
         raise InputError(f"{file} is damaged: {error}") from error
 
 
-def _reward_of(sample: Sample) -> float:
-    return sample.get("reward") or 0
+def _reward_of(episode: Episode) -> float:
+    return episode[0].get("reward") or 0
 
 
 def _both_ends[T](items: list[T], count: int) -> list[T]:

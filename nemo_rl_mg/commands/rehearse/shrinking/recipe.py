@@ -9,7 +9,7 @@ from nemo_rl_mg.commands.rehearse.shrinking.model import small_model
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.config.roles import recipe_of
-from nemo_rl_mg.config.schema import Cluster, Output, Tracking, Train
+from nemo_rl_mg.config.schema import Cluster, Data, Endpoint, Output, Tracking, Train
 from nemo_rl_mg.resolve.recipe import longest_prompt
 
 MOST_PROMPT_TOKENS = 8192
@@ -25,7 +25,8 @@ def small_recipe(recipe: Recipe, folder: Path, machine: Machine = CPU) -> tuple[
     small = small.replace(
         cluster=_small_cluster(recipe.cluster, trainer_ranks + generation.dedicated_devices, machine),
         generation=generation,
-        data=recipe.data.replace(max_prompt_tokens=min(longest_prompt(recipe), MOST_PROMPT_TOKENS)),
+        data=_small_data(recipe),
+        endpoint=Endpoint(max_request_mib=recipe.endpoint.max_request_mib),
         scoring=recipe.scoring.replace(workers=1, max_failure_share=0.0),
         validation=recipe.validation.replace(max_prompts=2, samples_per_prompt=validation_samples),
         algorithm=_small_algorithm(recipe),
@@ -66,6 +67,11 @@ def _with_small_models(recipe: Recipe, folder: Path, machine: Machine, most_rank
             section = getattr(recipe, role).replace(model=model.model_dump(), parallel=layout.parallel.model_dump())
             small = small.replace(**{role: section})
     return small, trainer_ranks
+
+
+def _small_data(recipe: Recipe) -> Data:
+    sources = {name: source.replace(max_new_tokens=None) for name, source in recipe.data.sources.items()}
+    return recipe.data.replace(max_prompt_tokens=min(longest_prompt(recipe), MOST_PROMPT_TOKENS), sources=sources)
 
 
 def _small_cluster(cluster: Cluster, devices: int, machine: Machine) -> Cluster:
@@ -112,7 +118,9 @@ def _unchecked_settings(recipe: Recipe, small: Recipe) -> list[str]:
     for name in recipe.generation.vllm:
         if name not in small.generation.vllm:
             unchecked.append(f"the value of generation.vllm.{name}")
-    if recipe.environment.name:
+    if any(task.agent for task in recipe.tasks):
+        unchecked.append("the agent's tools, since a random model calls none")
+    if any(task.environment for task in recipe.tasks):
         unchecked.append("the environment's steps, since a random model ends no turn")
     if not recipe.generates and recipe.algorithm != small.algorithm:
         unchecked.append("the keys of algorithm: plain SFT ran")

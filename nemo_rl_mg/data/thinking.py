@@ -1,0 +1,38 @@
+"""How a model marks its thinking."""
+
+from typing import NamedTuple
+
+
+class ThinkMarkers(NamedTuple):
+    opening: str
+    closing: str
+
+    def split(self, reply: str, is_open: bool = False) -> tuple[str, str]:
+        """Its thinking and its answer. `is_open` says that the prompt has begun the block.
+
+        A block that never closes runs to the end, so a reply that was cut off there has no answer.
+        """
+        thinking, closes, rest = reply.rpartition(self.closing)
+        if is_open and not closes:
+            return reply.strip(), ""
+        answer, opens, unclosed = rest.partition(self.opening)
+        if not (closes or opens):
+            return "", reply
+        thinking = thinking.strip().removeprefix(self.opening)
+        return (thinking + unclosed).strip(), answer.lstrip()
+
+
+KNOWN_MARKERS = (
+    ThinkMarkers("<think>", "</think>"),
+    ThinkMarkers("[THINK]", "[/THINK]"),
+    ThinkMarkers("<seed:think>", "</seed:think>"),
+    ThinkMarkers("◁think▷", "◁/think▷"),
+)
+
+
+def markers_in(text: str) -> ThinkMarkers:
+    """`text` has a model's chat template and added tokens. A model without any may be asked for the usual ones."""
+    for markers in KNOWN_MARKERS:
+        if markers.closing in text:
+            return markers
+    return KNOWN_MARKERS[0]

@@ -1,0 +1,14 @@
+"""An agent on OpenAI's own client. Nothing in it knows of training."""
+
+from openai import OpenAI
+
+
+def run(row, messages, base_url, api_key, model):
+    """Asks for a sum, and gives one more try for half of the reward."""
+    client = OpenAI(base_url=base_url, api_key=api_key)
+    for reward in (1.0, 0.5):
+        reply = client.chat.completions.create(model=model, messages=messages).choices[0].message
+        if reply.content.strip(" .") == row["answer"]:
+            return reward
+        messages += [reply, {"role": "user", "content": "No. Give only the number."}]
+    return 0.0
