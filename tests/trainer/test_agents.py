@@ -127,7 +127,7 @@ def test_agents_on_three_clients_learn_to_call_the_right_tool_and_nothing_leaves
         assert [step[f"train/{name}/samples"] for step in steps] == [6] * 4
         assert (steps[0][f"train/{name}/calls"], steps[0][f"train/{name}/branches"]) == (2, 1)
         assert steps[0][f"train/{name}/reward"] < steps[-1][f"train/{name}/reward"] == 1
-    assert not prefix or not (tmp_path / "attempts").read_text()
+    assert not prefix or (tmp_path / "attempts").read_text() == "0"
 
 
 @pytest.mark.slow
