@@ -17,9 +17,7 @@ def long_tailed(count):
 
 
 def plan(lengths, groups, ranks):
-    return plan_microbatches(
-        lengths, groups, [0] * len(lengths), ranks=ranks, budget=BUDGET, hidden_size=HIDDEN, packed=True
-    )
+    return plan_microbatches(lengths, groups, None, ranks=ranks, budget=BUDGET, hidden_size=HIDDEN, packed=True)
 
 
 def quality(lengths, groups, ranks):

@@ -336,6 +336,13 @@ def ragged_offsets(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.sum())) - row_starts.repeat_interleave(lengths)
 
 
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """For how many rows from the start the two are equal."""
+    length = min(len(first), len(second))
+    differs = (first[:length] != second[:length]).any(axis=tuple(range(1, first.ndim)))
+    return int(differs.argmax()) if differs.any() else length
+
+
 def _checked_field(name: str, values: Tensor, size: int, unit: str) -> Tensor:
     if len(values) != size:
         raise InputError(f"The field {name} has {len(values)} values, but the batch has {size} {unit}.")

@@ -16,7 +16,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["data.md", "rewards.md", "algorithms.md", pytest.param("agents.md", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "page", ["data.md", "rewards.md", "algorithms.md", pytest.param("agents.md", marks=pytest.mark.slow)]
+)
 def test_a_pages_first_example_runs(small_model, tmp_path, page):
     smaller = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@" model.name={small_model("llama")}; }}\n'
     subprocess.run(["bash", "-e", "-c", smaller + blocks(page, "bash")[0]], cwd=tmp_path, check=True)

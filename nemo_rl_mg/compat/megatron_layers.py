@@ -48,28 +48,43 @@ def supply_gated_delta_net(convolution: Callable[..., Tensor]) -> None:
             sequences = torch.repeat_interleave(cu_seqlens.diff())[None]  # [0, 2, 5] -> [[0, 0, 1, 1, 1]]
         return _recomputed(convolution, x, weight, bias, sequences), None
 
-    def delta_rule(cu_seqlens: Tensor | None, **arguments: Any) -> tuple[Tensor, None]:
+    def delta_rule(cu_seqlens: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor | None]:
         if cu_seqlens is None:
             return _recomputed(gdn.torch_chunk_gated_delta_rule, **arguments)
         lengths = cu_seqlens.diff().tolist()
         by_sequence = [arguments.pop(name).split(lengths, 1) for name in ("q", "k", "v", "g", "beta")]
-        # A call is mostly a loop over a chunk's tokens. So sequences of as many chunks share one, padded on the right.
+        first_states = arguments.pop("initial_state", None)
+        # A call is mostly a loop over a chunk's tokens. So sequences of as many chunks share one, padded on the right
+        # with zeros, which leave a state as it is.
         by_chunks: dict[int, list[int]] = defaultdict(list)
         for index, length in enumerate(lengths):
             by_chunks[math.ceil(length / DELTA_CHUNK)].append(index)
         outputs: dict[int, Tensor] = {}
+        last_states: dict[int, Tensor] = {}
         for indices in by_chunks.values():
             rows = [pad_sequence([tensors[index][0] for index in indices], batch_first=True) for tensors in by_sequence]
-            chunk_size = min(DELTA_CHUNK, rows[0].shape[1])
-            output, _ = _recomputed(gdn.torch_chunk_gated_delta_rule, *rows, chunk_size=chunk_size, **arguments)
+            arguments["chunk_size"] = min(DELTA_CHUNK, rows[0].shape[1])
+            arguments["initial_state"] = None if first_states is None else first_states[indices]
+            output, states = _recomputed(gdn.torch_chunk_gated_delta_rule, *rows, **arguments)
             outputs |= {index: row[: lengths[index]] for index, row in zip(indices, output, strict=True)}
-        return torch.cat([outputs[index] for index in range(len(lengths))])[None], None
+            if states is not None:
+                last_states |= zip(indices, states, strict=True)
+        output = torch.cat([outputs[index] for index in range(len(lengths))])[None]
+        return output, torch.stack([last_states[index] for index in range(len(lengths))]) if last_states else None
 
     if not common.HAVE_FLA:
         common.HAVE_FLA = True
         common.l2norm = common.torch_l2norm
         gdn.causal_conv1d = causal_conv1d
         gdn.chunk_gated_delta_rule = delta_rule
+
+
+def wrap_delta_net_convolution(wrapper: Callable[..., Any]) -> None:
+    """It is a function of their module, with no slot. `wrapper` gets it, and then its arguments."""
+    from megatron.core.ssm.gated_delta_net import gdn
+
+    if getattr(gdn.causal_conv1d, "func", None) is not wrapper:
+        gdn.causal_conv1d = partial(wrapper, gdn.causal_conv1d)
 
 
 def supply_latent_projections(linear: type) -> None:

@@ -351,7 +351,7 @@ class Train(Section):
     packing: Switch = "auto"
     """Join sequences end to end, instead of padding them. `auto` packs every tested family."""
     share_prompts: Switch = "auto"
-    """Compute a group's prompt once. `auto` does for packed sequences without context parallelism."""
+    """Compute once any prefix that sequences share, such as a group's prompt. `auto` does if they are packed."""
     skip_idle_work: bool = True
     """Leave out the samples and the passes that can't affect the update."""
     max_staleness: Whole = 0

@@ -91,7 +91,8 @@ def _output_of(
     if output_layer.sequence_parallel:
         # The kernel sums the gradient over the ranks, for the scored tokens alone.
         hidden_states = gather_from_sequence_parallel_region(hidden_states, tensor_parallel_output_grad=False)
-    hidden = hidden_states.flatten(0, 1)[microbatch.scored]
+    # A shared token is scored several times. On a CPU, plain indexing would add up its gradients in no fixed order.
+    hidden = hidden_states.flatten(0, 1).index_select(0, microbatch.scored)
 
     output: Output
     if isinstance(output_layer, ValueHead):

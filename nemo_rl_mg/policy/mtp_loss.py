@@ -61,7 +61,11 @@ class MtpLoss:
         if group.size() > 1:
             hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
         scores = token_logprobs(
-            hidden.flatten(0, 1)[drafts.scored], head.detach(), drafts.targets, group=group, **self._scoring
+            hidden.flatten(0, 1).index_select(0, drafts.scored),
+            head.detach(),
+            drafts.targets,
+            group=group,
+            **self._scoring,
         )
         loss = -(scores.logprobs * drafts.loss_weights).sum()
         self._sum += loss.detach()

@@ -1,38 +1,109 @@
 """Which sequences each data-parallel rank takes, in which micro-batch."""
 
+import bisect
 import heapq
+import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nemo_rl_mg.policy.prefixes import Prefixes
 
 Bin = list[int]  # indices of sequences
 
-# A group is split between ranks only if keeping it whole would put one this far above the mean.
+# A tree is split between ranks only if keeping it whole would put one this far above the mean.
 IMBALANCE = 1.02
 # When the sequences don't fit, the next try has this many times the micro-batches, rounded up.
 GROWTH = 1.02
+# Of a shared token's memory. Some layers still copy its keys and values, and each branch has states of its own.
+SAVED_MEMORY = 15 / 16
+# Sequences of different groups are kept together if they have this much of their length in common.
+WORTH_KEEPING = 1 / 4
 
 
-class _Sizes(NamedTuple):
-    """Each sequence's size, in tokens or in compute."""
+class _Forest:
+    """Which sequences have a prefix in common, and how long it is."""
 
-    alone: Sequence[float]
-    savings: Sequence[float]  # how much smaller it is after another of its group
+    def __init__(self, lengths: list[int], groups: list[int], prefixes: Prefixes | None) -> None:
+        self.lengths = lengths
+        self.groups = groups
+        self.order = prefixes.order if prefixes else sorted(range(len(groups)), key=lambda index: groups[index])
+        self.place_of = {sequence: place for place, sequence in enumerate(self.order)}
+        # Row k has the least of each 2 ** k neighbouring values of `shared`.
+        self._minima: list[list[int]] = []
+        row = np.array(prefixes.shared if prefixes else [])
+        while len(row):
+            step = 2 ** len(self._minima)
+            self._minima.append(row.tolist())
+            row = np.minimum(row[:-step], row[step:])
 
-    def of_group(self, group: Bin) -> float:
-        """Three sequences of 10 that save 4 take 10 + 6 + 6."""
-        followers = len(group) - 1
-        return sum(self.alone[index] for index in group) - followers * self.savings[group[0]]
+    def common(self, first: int, second: int) -> int:
+        """In a dictionary's order, two have in common the least that any neighbours between them have."""
+        if not self._minima:
+            return 0
+        low, high = sorted((self.place_of[first], self.place_of[second]))
+        level = (high - low).bit_length() - 1
+        return min(self._minima[level][low + 1], self._minima[level][high + 1 - 2**level])
 
-    def of_groups(self, groups: list[Bin]) -> float:
-        return sum(self.of_group(group) for group in groups)
+    def in_order(self, sequences: Iterable[int]) -> Bin:
+        return sorted(sequences, key=self.place_of.__getitem__)
+
+    def trees(self, sequences: Iterable[int]) -> list[Bin]:
+        """Those that are best kept together."""
+        trees: list[Bin] = []
+        for sequence in self.in_order(sequences):
+            if trees and self._belong_together(trees[-1][-1], sequence):
+                trees[-1].append(sequence)
+            else:
+                trees.append([sequence])
+        return trees
+
+    def _belong_together(self, first: int, second: int) -> bool:
+        if self.groups[first] == self.groups[second]:
+            return True
+        return self.common(first, second) >= WORTH_KEEPING * min(self.lengths[first], self.lengths[second])
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """In tokens or in compute."""
+
+    forest: _Forest
+    alone: Callable[[int], float]  # of a sequence of this length
+    saved: Callable[[int], float]  # by sharing this many of its tokens
+
+    def of_tree(self, sequences: Bin) -> float:
+        """They are in the forest's order. Three sequences of 10 that share 4 take 10 + 6 + 6."""
+        alone = sum(self.alone(self.forest.lengths[sequence]) for sequence in sequences)
+        return alone - sum(self.saved(self.forest.common(*pair)) for pair in itertools.pairwise(sequences))
+
+
+@dataclass
+class _Filling:
+    sizes: _Sizes
+    sequences: Bin = field(default_factory=list)  # in the forest's order
+    load: float = 0
+
+    def add(self, sequence: int, capacity: float) -> bool:
+        """Unless it would not fit. It has most in common with one of its two neighbours."""
+        forest = self.sizes.forest
+        index = bisect.bisect(self.sequences, forest.place_of[sequence], key=forest.place_of.__getitem__)
+        neighbours = self.sequences[max(0, index - 1) : index + 1]
+        shared = max((forest.common(sequence, neighbour) for neighbour in neighbours), default=0)
+        load = self.load + self.sizes.alone(forest.lengths[sequence]) - self.sizes.saved(shared)
+        if load > capacity:
+            return False
+        self.sequences.insert(index, sequence)
+        self.load = load
+        return True
 
 
 def plan_microbatches(
     lengths: list[int],
     groups: list[int],
-    savings: list[int],
+    prefixes: Prefixes | None,
     *,
     ranks: int,
     budget: int,
@@ -43,46 +114,46 @@ def plan_microbatches(
     """For each rank, the same number of micro-batches, which `multiple` divides. Some may be empty.
 
     Each holds at most `budget` tokens, or one longer sequence. `lengths` must include each sequence's own padding.
-    A sequence is shorter by its `savings`, which are the same in a group, where it follows another of that group.
     """
-    shards = _balance_ranks(lengths, groups, savings, ranks, hidden_size)
+    forest = _Forest(lengths, groups, prefixes)
+    shards = _balance_ranks(forest, ranks, hidden_size)
     if packed:
-        return _pack(shards, lengths, groups, savings, budget, multiple)
+        return _pack(shards, forest, budget, multiple)
     return _pad(shards, lengths, budget, multiple)
 
 
-def _balance_ranks(
-    lengths: list[int], groups: list[int], savings: list[int], ranks: int, hidden_size: int
-) -> list[Bin]:
+def _balance_ranks(forest: _Forest, ranks: int, hidden_size: int) -> list[Bin]:
     """Each rank's sequences, with about the same compute on each."""
 
     def cost(length: int) -> float:
         return length * (1 + length / (12 * hidden_size))  # per token, the matrices cost 12 H² and attention length × H
 
-    costs = _Sizes([cost(length) for length in lengths], [cost(saving) for saving in savings])
-    whole_groups = _by_group(range(len(lengths)), groups)
-    capacity = IMBALANCE * costs.of_groups(whole_groups) / ranks
-    return _fill_bins(whole_groups, costs, ranks, capacity)
+    costs = _Sizes(forest, alone=cost, saved=cost)
+    common_to_all = forest.common(forest.order[0], forest.order[-1]) if len(forest.order) > 1 else 0
+    total = costs.of_tree(forest.order) + (ranks - 1) * cost(common_to_all)  # which every rank computes
+    return _fill_bins(forest.trees(forest.order), costs, ranks, IMBALANCE * total / ranks)
 
 
-def _pack(
-    shards: list[Bin], lengths: list[int], groups: list[int], savings: list[int], budget: int, multiple: int
-) -> list[list[Bin]]:
+def _pack(shards: list[Bin], forest: _Forest, budget: int, multiple: int) -> list[list[Bin]]:
     """Start from the fewest micro-batches that could hold the fullest rank's tokens, and add more until all fit."""
-    tokens = _Sizes(lengths, savings)
-    groups_by_rank = [_by_group(shard, groups) for shard in shards]
+    tokens = _Sizes(forest, alone=float, saved=lambda shared: SAVED_MEMORY * shared)
+    trees_by_rank = [forest.trees(shard) for shard in shards]
 
     def fits(microbatch: Bin) -> bool:
-        return len(microbatch) == 1 or tokens.of_groups(_by_group(microbatch, groups)) <= budget
+        return len(microbatch) == 1 or tokens.of_tree(forest.in_order(microbatch)) <= budget
 
     # A sequence over the budget takes one micro-batch, however long it is.
-    capped_tokens = _Sizes([min(length, budget) for length in lengths], savings)
-    most_tokens = max(capped_tokens.of_groups(rank_groups) for rank_groups in groups_by_rank)
+    capped = _Sizes(forest, lambda length: min(length, budget), lambda shared: tokens.saved(min(shared, budget)))
+    most_tokens = max(capped.of_tree(forest.in_order(shard)) for shard in shards)
     count = max(1, math.ceil(most_tokens / budget))
     while True:
         count = _round_up(count, multiple)
-        plans = [_fill_bins(rank_groups, tokens, count, budget) for rank_groups in groups_by_rank]
-        if all(fits(microbatch) for plan in plans for microbatch in plan):
+        plans = []
+        for trees in trees_by_rank:
+            plans.append(_fill_bins(trees, tokens, count, budget))
+            if not all(fits(microbatch) for microbatch in plans[-1]):
+                break
+        else:
             return plans
         count = math.ceil(count * GROWTH)
 
@@ -98,10 +169,10 @@ def _pad(shards: list[Bin], lengths: list[int], budget: int, multiple: int) -> l
     return plans
 
 
-def _fill_bins(groups: list[Bin], sizes: _Sizes, count: int, capacity: float) -> list[Bin]:
-    """Put the largest group in the emptiest bin, again and again. What does not fit there goes back in the queue.
+def _fill_bins(trees: list[Bin], sizes: _Sizes, count: int, capacity: float) -> list[Bin]:
+    """Put the largest tree in the emptiest bin, again and again. What does not fit there goes back in the queue.
 
-    A group's longest sequence always goes in, so a bin can end above `capacity`. With two bins of 10 and no savings:
+    A tree's longest sequence always goes in, so a bin can end above `capacity`. With two bins of 10 and no sharing:
 
         queue               bins
         [6 4 3] [5] [2]     [] []
@@ -110,35 +181,38 @@ def _fill_bins(groups: list[Bin], sizes: _Sizes, count: int, capacity: float) ->
         [2]                 [6 4] [5 3]
                             [6 4] [5 3 2]
     """
-    # heapq pops the smallest, so the queue has its sizes negated.
-    queue = []
-    for group in groups:
-        longest_first = sorted(group, key=lambda index: -sizes.alone[index])
-        queue.append((-sizes.of_group(group), longest_first))
+    queue = [(-sizes.of_tree(tree), tree) for tree in trees]  # negated, since heapq pops the smallest
     heapq.heapify(queue)
-
-    bins: list[Bin] = [[] for _ in range(count)]
+    bins = [_Filling(sizes) for _ in range(count)]
     loads = [(0.0, number) for number in range(count)]  # a heap too
     while queue:
-        _, group = heapq.heappop(queue)
-        load, emptiest = loads[0]
-        first, *followers = group
-        bins[emptiest].append(first)
-        load += sizes.alone[first]
-
-        left_over = []
-        for index in followers:
-            size = sizes.alone[index] - sizes.savings[index]
-            if load + size <= capacity:
-                bins[emptiest].append(index)
-                load += size
-            else:
-                left_over.append(index)
-
-        heapq.heapreplace(loads, (load, emptiest))
+        _, tree = heapq.heappop(queue)
+        _, emptiest = loads[0]
+        left_over = sizes.forest.in_order(_add_what_fits(tree, bins[emptiest], capacity))
+        heapq.heapreplace(loads, (bins[emptiest].load, emptiest))
         if left_over:
-            heapq.heappush(queue, (-sizes.of_group(left_over), left_over))
-    return [sorted(bin_) for bin_ in bins]
+            heapq.heappush(queue, (-sizes.of_tree(left_over), left_over))
+    return [sorted(bin_.sequences) for bin_ in bins]
+
+
+def _add_what_fits(tree: Bin, bin_: _Filling, capacity: float) -> Bin:
+    """Its longest sequence, and then those that are nearest to that in the tree. Gives the rest."""
+    forest = bin_.sizes.forest
+    longest = max(tree, key=lambda sequence: forest.lengths[sequence])
+    bin_.add(longest, math.inf)
+    others = [sequence for sequence in tree if sequence != longest]
+    if others and forest.common(tree[0], tree[-1]) > 0:
+        others.sort(key=lambda sequence: -forest.common(longest, sequence))  # stable, so subtrees stay together
+    else:
+        others.sort(key=lambda sequence: -forest.lengths[sequence])
+
+    left_over: Bin = []
+    for sequence in others:
+        # Once it is full, a short one from another group might still fit, but would bring its whole prompt along.
+        is_stray = bool(left_over) and forest.groups[sequence] != forest.groups[left_over[0]]
+        if is_stray or not bin_.add(sequence, capacity):
+            left_over.append(sequence)
+    return left_over
 
 
 def _bucket_by_length(shard: Bin, lengths: list[int], budget: int) -> list[Bin]:
@@ -155,13 +229,6 @@ def _bucket_by_length(shard: Bin, lengths: list[int], budget: int) -> list[Bin]:
         buckets.append(longest_first[start : start + rows])
         start += rows
     return buckets
-
-
-def _by_group(indices: Sequence[int], groups: list[int]) -> list[Bin]:
-    members = defaultdict(list)
-    for index in indices:
-        members[groups[index]].append(index)
-    return list(members.values())
 
 
 def _round_up(value: int, multiple: int) -> int:

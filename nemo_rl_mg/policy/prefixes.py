@@ -1,105 +1,109 @@
-"""Finds the prompt tokens that a group's sequences have in common. `sharing` has the model compute them once."""
+"""Finds the tokens that a batch's sequences have in common, which the model then computes once."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+import itertools
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl_mg.batch import Batch, ragged_offsets
-
-if TYPE_CHECKING:
-    from megatron.core.packed_seq_params import PackedSeqParams
+from nemo_rl_mg.batch import Array, Batch, Stretch, Stretches, common_length
 
 
-class SharedPrefixes(NamedTuple):
-    """Sequence i starts with the same `lengths[i]` tokens as sequence `leaders[i]`."""
+class Prefixes(NamedTuple):
+    """The sequences in the order of a dictionary, where each has most in common with its neighbours.
 
-    leaders: Tensor  # [S]: the first sequence of its group
-    lengths: Tensor  # [S]
-
-
-@dataclass(frozen=True)
-class SharedPrefixIndex:
-    """Goes between a pack's N tokens and the D distinct ones that the model computes.
-
-    For two sequences with the prompt a b c:
-
-        all tokens       a b c x a b c z
-        expand           0 1 2 3 0 1 2 4      distinct[expand] gives all tokens
-
-        distinct tokens  a b c x z
-        deduplicate      0 1 2 3 7            all[deduplicate] gives the distinct tokens
-        positions        0 1 2 3 3
+    sequences   a b y   a b c x   d   a b c z
+    order       1 3 0 2
+    shared      0 3 2 0
     """
 
-    expand: Tensor  # [N]
-    deduplicate: Tensor  # [D]
-    positions: Tensor  # [D]: each token's position in its own sequence
-    full_pack: "PackedSeqParams"  # N queries and N keys
-    attention_pack: "PackedSeqParams"  # D queries and N keys
+    order: list[int]
+    shared: list[int]  # of each in that order: the inputs that it has in common with the one before
 
 
-def shared_prompts(batch: Batch) -> SharedPrefixes:
-    """A sequence shares its whole prompt if its group's leader has the same one, and otherwise nothing.
+def find_prefixes(batch: Batch, looks_ahead: bool = False, reads_routes: bool = True) -> Prefixes:
+    """A token is shared only if its replayed routes are the same too.
 
-    groups   7      7      7      2
-    prompts  a b c  a b c  a x c  a b c
-    leaders  0      0      0      3
-    lengths  3      3      0      3
+    `looks_ahead` is for a draft layer, which also gets each input's next token. Without `reads_routes`, as on the
+    driver, routes that lie elsewhere count as the same only where they come from one array.
     """
-    leaders = _group_leaders(batch)
-    lengths = _prompt_lengths(batch)
-    lengths = lengths.where(lengths == lengths[leaders], 0)
+    sequences = [ids.numpy() for ids in batch.tokens.split(batch.lengths.tolist())]
+    order = sorted(range(len(batch)), key=lambda index: sequences[index].tobytes())
+    routes = _routes_by_sequence(batch)
+    shared = [0] * len(order)
+    for place, (before, own) in enumerate(itertools.pairwise(order), start=1):
+        common = common_length(sequences[before], sequences[own])
+        if looks_ahead:
+            common = max(0, common - 1)
+        common = min(common, len(sequences[before]) - 1, len(sequences[own]) - 1)  # a last token is no input
+        if routes:
+            common = _same_routes(routes[before], routes[own], common, reads_routes)
+        shared[place] = common
+    return Prefixes(order, shared)
 
-    # Compare each token of the remaining prompts with the leader's token at the same position.
-    sequence_of_token = torch.repeat_interleave(lengths)
-    positions = ragged_offsets(lengths)
-    own_tokens = batch.tokens[batch.starts[sequence_of_token] + positions]
-    leader_tokens = batch.tokens[batch.starts[leaders][sequence_of_token] + positions]
-    differing_sequences = sequence_of_token[own_tokens != leader_tokens]
-    return SharedPrefixes(leaders, lengths.index_fill(0, differing_sequences, 0))
 
-
-def prefixes_to_skip(batch: Batch, multiple: int, looks_ahead: bool = False) -> SharedPrefixes | None:
-    """The tokens that a micro-batch leaves to their leaders to compute, or None if there are none.
-
-    `multiple` divides their total, so that it still divides the tokens that remain. With a multiple of 4:
-
-        shared prompts   3 3 3 3
-        without leader   0 3 3 3
-        running total    0 3 6 9
-        capped at 8      0 3 6 8
-        lengths          0 3 3 2
-    """
-    leaders, lengths = shared_prompts(batch)
-    if looks_ahead:  # a draft layer gets the next token too, and after a prompt's last that is each sample's own
-        lengths = lengths - 1
-    # A sequence's last token is no input, and it must keep one input as its query.
-    lengths = lengths.minimum(batch.lengths - 2).clamp(min=0)
-    is_leader = leaders == torch.arange(len(batch))
-    lengths = lengths.masked_fill(is_leader, 0)
-
-    running_total = lengths.cumsum(0)
-    total = running_total[-1] - running_total[-1] % multiple
-    if total == 0:
+def _routes_by_sequence(batch: Batch) -> list[list[Stretch]] | None:
+    routes = batch.unjoined_routes
+    if routes is None:
         return None
-    running_total = running_total.clamp(max=total)
-    return SharedPrefixes(leaders, running_total.diff(prepend=running_total.new_zeros(1)))
+    if isinstance(routes, Stretches):
+        return [list(stretches) for stretches in routes.by_sequence]
+    return [[Stretch.whole(own.numpy())] for own in routes.split(batch.lengths.tolist())]
 
 
-def _group_leaders(batch: Batch) -> Tensor:
-    """[S]: the index of the first sequence in each sequence's group."""
-    _, group_numbers = batch.groups.unique(return_inverse=True)
-    first_of_group = torch.full_like(group_numbers, len(batch))
-    first_of_group.scatter_reduce_(0, group_numbers, torch.arange(len(batch)), "amin")
-    return first_of_group[group_numbers]
+def _same_routes(first: list[Stretch], second: list[Stretch], most: int, reads_routes: bool) -> int:
+    """For how many tokens from the start, up to `most`."""
+    position = 0
+    while position < most:
+        one, other = _from_position(first, position), _from_position(second, position)
+        length = min(one.stop - one.start, other.stop - other.start, most - position)
+        if one.array is not other.array or one.start != other.start:
+            if not (reads_routes or (isinstance(one.array, np.ndarray) and isinstance(other.array, np.ndarray))):
+                return position
+            same = common_length(_rows(one.array, one.start, length), _rows(other.array, other.start, length))
+            if same < length:
+                return position + same
+        position += length
+    return most
 
 
-def _prompt_lengths(batch: Batch) -> Tensor:
-    """[S]: the tokens before each sequence's first response token, or 0 if it has none."""
-    response_indices = batch.is_response.nonzero()[:, 0]
-    # If the last sequences have no response, their `response_starts` are one past the end.
-    response_indices = torch.cat([response_indices, batch.starts.new_zeros(1)])
-    lengths = response_indices[batch.response_starts] - batch.starts
-    return lengths.where(batch.response_lengths > 0, 0)
+def _from_position(stretches: list[Stretch], position: int) -> Stretch:
+    """What is left of the stretch that has this position of the sequence."""
+    for array, start, stop in stretches:
+        if position < stop - start:
+            return Stretch(array, start + position, stop)
+        position -= stop - start
+    raise IndexError("A sequence has more tokens than routes.")
+
+
+def _rows(array: Array, start: int, length: int) -> np.ndarray:
+    return np.asarray(array)[start : start + length]
+
+
+class TreeLine(NamedTuple):
+    """The D distinct inputs of a batch of N tokens, in the order of `PrefixTree`."""
+
+    token_at: Tensor  # [D]: the index in the batch of the first token that each stands for
+    positions: Tensor  # [D]
+    parents: Tensor  # [D]
+    place_of_token: Tensor  # [N]; −1 for a sequence's last
+
+
+def tree_line(batch: Batch, prefixes: Prefixes) -> TreeLine:
+    """Each sequence takes its shared places from the one before it, and adds the rest to the line."""
+    place_of_token = torch.full((len(batch.tokens),), -1)
+    token_at, positions, parents = [], [], []
+    path = torch.zeros(0, dtype=torch.long)  # the places of the sequence before
+    places = 0
+    starts, lengths = batch.starts.tolist(), batch.lengths.tolist()
+    for sequence, shared in zip(prefixes.order, prefixes.shared, strict=True):
+        start, inputs = starts[sequence], lengths[sequence] - 1
+        own_positions = torch.arange(shared, inputs)
+        path = torch.cat([path[:shared], torch.arange(places, places + len(own_positions))])
+        place_of_token[start : start + inputs] = path
+        token_at.append(start + own_positions)
+        positions.append(own_positions)
+        parents.append(torch.cat([path.new_full((1,), -1), path])[own_positions])
+        places += len(own_positions)
+    return TreeLine(torch.cat(token_at), torch.cat(positions), torch.cat(parents), place_of_token)

@@ -1,159 +1,147 @@
-"""Prompt sharing: the hooks that let a model compute a group's prompt once.
+"""The hooks that let a model compute a prefix tree, which it takes for one sequence.
 
-The model sees each distinct token once, as if they were one sequence. That suits all that works token by token. Hooks
-give RoPE the true positions, and put the copies back for what mixes tokens: attention's keys and values, and the
-recurrent scans. A copy's gradient adds to its original's, so the result is the same.
+That suits all that works token by token, and context parallelism, which cuts the line like any other. The rest:
 
-For the sequences a b c x and a b c z:
+    RoPE                     gets each token's true position
+    attention                is the portable one, which knows trees, even among Transformer Engine's layers
+    Mamba and delta nets     convolve and scan by the tree, with the portable kernels
 
-    embedding, norms, MLPs, projections   a b c x z
-    RoPE's positions                      0 1 2 3 3
-    attention's queries                   a b c x | z
-    attention's keys and values           a b c x | a b c z
-    a recurrent scan                      a b c x | a b c z
-
-The hooks read the `SharedPrefixIndex` off `packed_seq_params`, since a recomputed layer is given that again.
+The tree travels on `packed_seq_params`, since a recomputed layer is given that again.
 """
 
-import enum
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from nemo_rl_mg.policy.prefixes import SharedPrefixIndex
+from nemo_rl_mg.compat import megatron_layers
+from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.prefix_tree import PrefixTree, tree_in
 
-# Of a hooked module's forward. A pre-hook returns new ones, or None to leave them alone.
+# Of a hooked module's forward.
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 
-class _MaskType(enum.Enum):
-    """Transformer Engine reads the name."""
-
-    padding_causal_bottom_right = enum.auto()  # a sequence's queries are its last tokens
-
-
-def install_prompt_sharing(chunks: list[nn.Module]) -> None:
-    """The hooks do nothing in a micro-batch that shares no prompt."""
+def install_prefix_sharing(chunks: list[nn.Module]) -> None:
+    """The hooks do nothing in a micro-batch without a tree."""
     from megatron.core.models.common.embeddings import RotaryEmbedding
 
     rope = _RopeHooks()
     for chunk in chunks:
-        chunk.register_forward_pre_hook(rope.remember_index, with_kwargs=True)
+        chunk.register_forward_pre_hook(rope.remember_tree, with_kwargs=True)
         for module in chunk.modules():
-            core_attention = getattr(module, "core_attention", None)
             if isinstance(module, RotaryEmbedding):
                 module.register_forward_hook(rope.use_true_positions)
-            elif isinstance(core_attention, nn.Module):
+            elif hasattr(module, "split_conv1d_scan"):
+                _hook_mamba(module)
+            elif hasattr(module, "gated_delta_rule"):
+                _hook_delta_net(module)
+            elif isinstance(getattr(module, "core_attention", None), nn.Module):
                 # Latent attention calls a RoPE of its own, and is recomputed without its chunk's forward.
-                module.register_forward_pre_hook(rope.remember_index, with_kwargs=True)
-                _hook_attention(core_attention)
-            elif hasattr(module, "in_proj"):
-                _hook_recurrent_mixer(module)
+                module.register_forward_pre_hook(rope.remember_tree, with_kwargs=True)
+                _hook_attention(module)
 
 
-def _index_in(kwargs: Kwargs) -> SharedPrefixIndex | None:
-    return getattr(kwargs.get("packed_seq_params"), "shared_prefix_index", None)
+def _tree_among(kwargs: Kwargs) -> PrefixTree | None:
+    return tree_in(kwargs.get("packed_seq_params"))
 
 
 class _RopeHooks:
-    """A rotary embedding is not given the pack, so the modules that call it note the index first."""
+    """A rotary embedding is not given the pack, so the modules that call it note the tree first."""
 
     def __init__(self) -> None:
-        self._index: SharedPrefixIndex | None = None
+        self._tree: PrefixTree | None = None
 
-    def remember_index(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        self._index = _index_in(kwargs)
+    def remember_tree(self, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self._tree = _tree_among(kwargs)
 
     def use_true_positions(self, module: nn.Module, args: Args, output: Tensor | Args) -> Tensor | Args | None:
         """The output is a table with a row for each position. YaRN's comes in a tuple, with a scale."""
-        if self._index is None:
+        if self._tree is None:
             return None
         if isinstance(output, Tensor):
-            return output[self._index.positions]
+            return output[self._tree.positions]
         table, *rest = output
-        return (table[self._index.positions], *rest)
+        return (table[self._tree.positions], *rest)
 
 
-def _hook_attention(core_attention: nn.Module) -> None:
-    core_attention.register_forward_pre_hook(_expand_keys_and_values, with_kwargs=True)
-    unfused = getattr(core_attention, "unfused_attention", None)
-    if unfused is not None:
-        # Transformer Engine's fallback takes keys to be as many as queries, unless it is told this.
-        unfused.attention_type = "cross"
+def _hook_attention(attention: Any) -> None:
+    from nemo_rl_mg.models.portable.attention import Attention
+
+    if not isinstance(attention.core_attention, Attention):
+        scale = getattr(attention, "softmax_scale", attention.config.softmax_scale)  # latent attention has its own
+        portable = Attention(attention.config, attention.pg_collection, scale, attention.layer_number)
+        _use_for_trees(portable, instead_of=attention.core_attention)
 
 
-def _expand_keys_and_values(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    index = _index_in(kwargs)
-    if index is None:
-        return None
-    query, key, value, *rest = args
-    key = key.index_select(0, index.expand)
-    value = value.index_select(0, index.expand)
-    changes = {"packed_seq_params": index.attention_pack, "attn_mask_type": _MaskType.padding_causal_bottom_right}
-    if getattr(module, "requires_dsa_inputs", False):  # sparse attention, whose indexer has keys of its own
-        changes["key_tokens"] = index.expand
-    return (query, key, value, *rest), kwargs | changes
+def _hook_mamba(mixer: Any) -> None:
+    from nemo_rl_mg.models.portable.mamba import ConvolutionAndScan
+
+    if not isinstance(mixer.split_conv1d_scan, ConvolutionAndScan):
+        _use_for_trees(ConvolutionAndScan(mixer.headdim, mixer.d_state), instead_of=mixer.split_conv1d_scan)
+    _require_use_of_tree(mixer)
 
 
-def _hook_recurrent_mixer(mixer: Any) -> None:
-    hooks = _RecurrentHooks()
-    mixer.register_forward_pre_hook(hooks.before_mixer, with_kwargs=True)
-    mixer.in_proj.register_forward_pre_hook(hooks.before_input_projection)
-    mixer.in_proj.register_forward_hook(hooks.after_input_projection)
-    mixer.out_proj.register_forward_pre_hook(hooks.before_output_projection)
+def _use_for_trees(portable: nn.Module, instead_of: nn.Module) -> None:
+    """Neither has any weight."""
+    usual_forward = instead_of.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return usual_forward(*args, **kwargs) if _tree_among(kwargs) is None else portable(*args, **kwargs)
+
+    instead_of.forward = forward
 
 
-class _RecurrentHooks:
-    """Of one Mamba or gated delta net mixer, in the order in which they run.
-
-    Its two projections work on the D distinct tokens, and the scan between them on all N.
-    """
-
-    def __init__(self) -> None:
-        self._index: SharedPrefixIndex | None = None
-        self._hidden_states: Tensor | None = None  # the mixer's real input, until the input projection has had it
-
-    def before_mixer(self, module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-        """The mixer reads the length off its input, so it gets a stand-in of the full length."""
-        self._index = _index_in(kwargs)
-        if self._index is None:
-            return None
-        hidden_states, *rest = args
-        self._hidden_states = hidden_states
-        # Under sequence parallelism the input has D / TP tokens, and the stand-in N / TP.
-        full_length = len(hidden_states) * len(self._index.expand) // len(self._index.deduplicate)
-        stand_in = hidden_states.new_empty(1, 1, 1).expand(full_length, 1, 1)
-        return (stand_in, *rest), kwargs | {"packed_seq_params": self._index.full_pack}
-
-    def before_input_projection(self, module: nn.Module, args: Args) -> Args | None:
-        """Put the real input in the stand-in's place."""
-        if self._index is None:
-            return None
-        assert self._hidden_states is not None
-        stand_in = args[0]
-        if _is_batch_first(stand_in):
-            return (self._hidden_states.transpose(0, 1),)
-        return (self._hidden_states,)
-
-    def after_input_projection(self, module: nn.Module, args: Args, output: Args) -> Args | None:
-        self._hidden_states = None
-        if self._index is None:
-            return None
-        projected, bias = output
-        return _select_tokens(projected, self._index.expand), bias
-
-    def before_output_projection(self, module: nn.Module, args: Args) -> Args | None:
-        if self._index is None:
-            return None
-        return (_select_tokens(args[0], self._index.deduplicate),)
+def _hook_delta_net(net: Any) -> None:
+    megatron_layers.wrap_delta_net_convolution(_convolve)
+    vars(net)["gated_delta_rule"] = partial(_delta_rule, net.gated_delta_rule)
+    _require_use_of_tree(net)
 
 
-def _is_batch_first(values: Tensor) -> bool:
-    """A mixer's tensors are [T, 1, C], or [1, T, C] where Mamba prefers it."""
-    return len(values) == 1
+def _convolve(
+    convolution: Callable[..., Any], x: Tensor, weight: Tensor, cu_seqlens: Tensor | None, **rest: Any
+) -> Any:
+    tree = tree_in(cu_seqlens)
+    if tree is None:
+        return convolution(x=x, weight=weight, cu_seqlens=cu_seqlens, **rest)
+
+    def of_packed(packed: Tensor, bounds: Tensor) -> Tensor:
+        output: Tensor = convolution(x=packed, weight=weight, cu_seqlens=bounds, **rest)[0]
+        return output
+
+    return tree.convolve(x, weight.shape[1], of_packed), None
 
 
-def _select_tokens(values: Tensor, index: Tensor) -> Tensor:
-    token_dim = 1 if _is_batch_first(values) else 0
-    return values.index_select(token_dim, index)
+def _delta_rule(rule: Callable[..., Any], **arguments: Any) -> Any:
+    tree = tree_in(arguments["cu_seqlens"])
+    if tree is None:
+        return rule(**arguments)
+    names = ("q", "k", "v", "g", "beta")
+
+    def of_level(inputs: Sequence[Tensor], states: Tensor | None, bounds: Tensor) -> tuple[Tensor, Tensor]:
+        own = dict(zip(names, inputs, strict=True))
+        output, last_states = rule(
+            **arguments | own | {"initial_state": states, "output_final_state": True, "cu_seqlens": bounds}
+        )
+        return output, last_states
+
+    return tree.scan([arguments[name] for name in names], of_level), None
+
+
+def _require_use_of_tree(mixer: nn.Module) -> None:
+    """Some of Megatron's options take a mixer down another path, where each branch would run on into the next."""
+
+    def before(module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        tree = _tree_among(kwargs)
+        if tree is not None:
+            tree.convolutions = 0
+
+    def after(module: nn.Module, args: Args, kwargs: Kwargs, output: object) -> None:
+        tree = _tree_among(kwargs)
+        if tree is not None and tree.convolutions == 0:
+            raise InputError("model.megatron gives the recurrent layers kernels that need train.share_prompts=false.")
+
+    mixer.register_forward_pre_hook(before, with_kwargs=True)
+    mixer.register_forward_hook(after, with_kwargs=True)

@@ -29,7 +29,7 @@ from nemo_rl_mg.policy.optimizer import Optimizer
 from nemo_rl_mg.policy.reference import Reference
 from nemo_rl_mg.policy.routers import Routers, own_tokens
 from nemo_rl_mg.policy.sharded import ShardedOptimizer
-from nemo_rl_mg.policy.sharing import install_prompt_sharing
+from nemo_rl_mg.policy.sharing import install_prefix_sharing
 from nemo_rl_mg.scores import CriticValues, Scores
 
 
@@ -52,7 +52,7 @@ class PolicyWorker:
         self.model.set_trainable_parameters(role)
         self.routers = Routers(self.model, self.device)
         if recipe.train.share_prompts:
-            install_prompt_sharing(self.model.chunks)
+            install_prefix_sharing(self.model.chunks)
         self._mtp_loss = None
         if recipe.model.train_mtp:
             self._mtp_loss = MtpLoss(self.model, recipe.generation.temperature, self.device)

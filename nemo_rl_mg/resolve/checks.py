@@ -18,12 +18,8 @@ def check_settings(recipe: ResolvedRecipe) -> None:
     _check_lora(recipe)
     _check_moe_training(recipe)
     _check_generation(recipe)
-    if recipe.train.share_prompts and not can_share_prompts(recipe):
-        raise InputError("train.share_prompts needs train.packing and parallel.context=1. Set it to auto.")
-
-
-def can_share_prompts(recipe: ResolvedRecipe) -> bool:
-    return recipe.train.packing and recipe.parallel.context == 1
+    if recipe.train.share_prompts and not recipe.train.packing:
+        raise InputError("train.share_prompts needs train.packing. Set it to auto.")
 
 
 def _check_family(recipe: ResolvedRecipe) -> None:

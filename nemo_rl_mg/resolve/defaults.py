@@ -38,8 +38,7 @@ def fill_in(recipe: Recipe, here: bool) -> ResolvedRecipe:
     tokens = TOKENS_PER_MICROBATCH[device] * recipe.parallel.context
     train["tokens_per_microbatch"] = _or(train["tokens_per_microbatch"], tokens)
     train["packing"] = _or(train["packing"], is_tested)
-    can_share = train["packing"] and recipe.parallel.context == 1
-    train["share_prompts"] = _or(train["share_prompts"], can_share and is_tested)
+    train["share_prompts"] = _or(train["share_prompts"], train["packing"] and is_tested)
 
     half_of_the_cores = max(1, len(os.sched_getaffinity(0)) // 2)
     values["scoring"]["workers"] = _or(recipe.scoring.workers, min(half_of_the_cores, MOST_REWARD_WORKERS))

@@ -1,7 +1,5 @@
 """A recipe, checked against its model and the machine, with a value in place of each `auto`."""
 
-import logging
-
 from nemo_rl_mg.config import Recipe, ResolvedRecipe, Role
 from nemo_rl_mg.config.roles import error_context, recipe_of
 from nemo_rl_mg.errors import InputError
@@ -9,10 +7,8 @@ from nemo_rl_mg.models.configs import config_of, shape_of
 from nemo_rl_mg.models.features import check_features
 from nemo_rl_mg.models.generator_layout import check_generator_layout, check_generator_stages
 from nemo_rl_mg.models.layout import check_layout
-from nemo_rl_mg.resolve.checks import can_share_prompts, check_settings
+from nemo_rl_mg.resolve.checks import check_settings
 from nemo_rl_mg.resolve.defaults import fill_in
-
-log = logging.getLogger(__name__)
 
 
 def resolve(recipe: Recipe, here: bool = True) -> ResolvedRecipe:
@@ -24,8 +20,6 @@ def resolve(recipe: Recipe, here: bool = True) -> ResolvedRecipe:
     resolved = fill_in(recipe, here)
     check_generator_stages(resolved)
     check_settings(resolved)
-    if recipe.train.share_prompts == "auto" and not can_share_prompts(resolved):
-        log.info("Prompts are computed for each sample: sharing them needs train.packing and parallel.context=1.")
     return resolved
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl_mg.batch import Array, Batch, Field, Stretch, Stretches
+from nemo_rl_mg.batch import Array, Batch, Field, Stretch, Stretches, common_length
 from nemo_rl_mg.data.messages import Messages
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.inference.requests import Completion
@@ -49,6 +49,17 @@ class Branch:
         for start, completion in zip(self.starts, self.completions, strict=True):
             mask[start : start + len(completion.ids)] = True
         return mask
+
+    def was_computed_by(self, version: int, tokens: int) -> bool:
+        """Whether the routes of its first tokens are all from this version of the weights."""
+        for start, completion in zip(self.starts, self.completions, strict=True):
+            assert completion.versions is not None
+            # A token's route comes from the pass that sampled the next one.
+            if (completion.versions[: max(1, tokens - start + 1)] != version).any():
+                return False
+            if start + len(completion.ids) > tokens:
+                break
+        return True
 
     def turns(self, name: Literal["kept_ids", "routes"]) -> list[Array]:
         """A large field of each of its completions."""
@@ -139,13 +150,39 @@ def _join(parts: list[np.ndarray]) -> Tensor:
 
 
 def _routes(samples: list[Sample]) -> Stretches:
-    """A prompt has one route, its first sample's, whether or not the trainer computes it once."""
-    prompt_routes: dict[tuple[int, bytes], Stretch] = {}
+    """Tokens that one engine has computed several times with the same weights get one route, the first that it gave.
+
+    So the trainer can compute them once: a group's prompt, and the history that an episode's branches have in common.
+    """
     by_sequence = []
+    firsts: dict[tuple[int, bytes], tuple[Branch, list[Stretch]]] = {}  # by group and prompt
     for sample in samples:
+        earlier: list[tuple[Branch, list[Stretch]]] = []  # of this episode
         for branch in sample.branches:
             prompt = (sample.prompt.position, branch.prompt_ids.tobytes())
-            if prompt not in prompt_routes:
-                prompt_routes[prompt] = Stretch(branch.turns("routes")[0], 0, len(branch.prompt_ids))
-            by_sequence.append([prompt_routes[prompt], *branch.routes_after_prompt()])
+            inherited = _inherited_routes(branch, [firsts[prompt]] if prompt in firsts else earlier)
+            known = sum(stop - start for _, start, stop in inherited)
+            own = Stretch(branch.turns("routes")[0], known, len(branch.prompt_ids))
+            stretches = [*inherited, own, *branch.routes_after_prompt()]
+            by_sequence.append(stretches)
+            earlier.append((branch, stretches))
+            firsts.setdefault(prompt, (branch, stretches))
     return Stretches.of(by_sequence, np.int16)
+
+
+def _inherited_routes(branch: Branch, earlier: list[tuple[Branch, list[Stretch]]]) -> list[Stretch]:
+    """For as much of its prompt as one of these has computed, with the weights that its own first token came from."""
+    versions = branch.completions[0].versions
+    longest = 0
+    source: list[Stretch] = []
+    for other, stretches in earlier:
+        length = common_length(branch.prompt_ids, other.tokens[:-1])
+        if length > longest and (versions is None or other.was_computed_by(versions[0], length)):
+            longest, source = length, stretches
+    inherited = []
+    for array, start, stop in source:
+        taken = min(stop - start, longest)
+        if taken > 0:
+            inherited.append(Stretch(array, start, start + taken))
+        longest -= taken
+    return inherited

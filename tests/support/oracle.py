@@ -1,5 +1,6 @@
 """Plain `transformers` in float32, in one process, one sequence at a time: what every layout must agree with."""
 
+import random
 import re
 import tempfile
 from pathlib import Path
@@ -82,6 +83,30 @@ def random_batch(lengths=((5, 7), (5, 1), (5, 12), (1, 2), (9, 60), (9, 3), (3, 
     responses = [torch.randint(VOCAB, (size,), generator=generator) for _, size in lengths]
     batch = Batch.from_sequences([prompts[size] for size, _ in lengths], responses, [size for size, _ in lengths])
     return batch.with_sequence_fields(advantages=torch.randn(len(batch), generator=generator))
+
+
+def random_tree(seed, sequences=12):
+    """Each sequence leaves an earlier one anywhere: after a token, in a response, at its end, or not at all."""
+    chance = random.Random(seed)
+    rows = [[chance.randrange(VOCAB) for _ in range(length)] for length in (90, 7)]
+    while len(rows) < sequences:
+        earlier = chance.choice([rows[0], rows[-1], chance.choice(rows)])
+        kept = chance.choice([1, 2, chance.randint(2, len(earlier)), *[len(earlier)] * 2, len(earlier) * 3 // 4 + 1])
+        added = chance.choice([0 if kept > 1 else 1, 1, 2, 3, 20])
+        rows.append(earlier[:kept] + [chance.randrange(VOCAB) for _ in range(added)])
+    chance.shuffle(rows)
+    batch = Batch(
+        tokens=torch.tensor([token for row in rows for token in row], dtype=torch.int32),
+        is_response=torch.tensor([place > 0 and chance.random() < 0.5 for row in rows for place in range(len(row))]),
+        lengths=torch.tensor([len(row) for row in rows]),
+        groups=torch.arange(sequences),
+    )
+    return batch.with_sequence_fields(advantages=torch.tensor([chance.gauss(0, 1) for _ in rows]))
+
+
+def distinct_inputs(batch):
+    rows = [tuple(ids.tolist()) for ids in batch.tokens.split(batch.lengths.tolist())]
+    return len({row[:length] for row in rows for length in range(1, len(row))})
 
 
 def plain_loss(scores, batch):

@@ -58,6 +58,12 @@ class Rank:
         result = self.worker.update(self.share(batch), loss, scoring)
         return result.metrics | {"sums": result.sums}
 
+    def computed_tokens(self, batch):
+        """In an update, on all ranks."""
+        tokens = torch.tensor([self.update(batch)["sums"].get("computed_tokens", 0)]).double().to(self.worker.device)
+        torch.distributed.all_reduce(tokens)
+        return tokens.item()
+
     def weights(self):
         """By the bridge's own export, which shares no code with our import, export and sync."""
         self.worker.optimizer.finish_parameter_sync()

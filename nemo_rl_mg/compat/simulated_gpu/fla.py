@@ -44,38 +44,67 @@ def causal_conv1d(
 
 
 def chunk_simple_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float, cu_seqlens: Tensor | None = None
-) -> tuple[Tensor, None]:
-    require_gpu("chunk_simple_gla", [q, k, v, g, cu_seqlens])
-    return _recurrence(q, k, v, g, None, scale, cu_seqlens), None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    scale: float,
+    cu_seqlens: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    require_gpu("chunk_simple_gla", [q, k, v, g, cu_seqlens, initial_state])
+    output, state = _recurrence(q, k, v, g, None, scale, cu_seqlens, initial_state)
+    return output, state if output_final_state else None
 
 
 def chunk_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None, **options: object
-) -> tuple[Tensor, None]:
-    require_gpu("chunk_gated_delta_rule", [q, k, v, g, beta, cu_seqlens])
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    cu_seqlens: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    **options: object,
+) -> tuple[Tensor, Tensor | None]:
+    require_gpu("chunk_gated_delta_rule", [q, k, v, g, beta, cu_seqlens, initial_state])
     assert not any(options.values()), options
     q, k = (one.repeat_interleave(v.shape[2] // k.shape[2], 2) for one in (q, k))
-    return _recurrence(q, k, v, g, beta, k.shape[3] ** -0.5, cu_seqlens), None
+    output, state = _recurrence(q, k, v, g, beta, k.shape[3] ** -0.5, cu_seqlens, initial_state)
+    return output, state if output_final_state else None
 
 
 def _recurrence(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, scale: float, bounds: Tensor | None
-) -> Tensor:
-    """q and k [B, T, heads, K], v [B, T, heads, V], g and beta [B, T, heads] -> like v"""
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None,
+    scale: float,
+    bounds: Tensor | None,
+    first_state: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """q and k [B, T, heads, K], v [B, T, heads, V], g and beta [B, T, heads] -> like v, and [sequences, heads, K, V]"""
     if not q.dtype == k.dtype == v.dtype or not q.shape[:3] == k.shape[:3] == v.shape[:3] == g.shape:
         raise RuntimeError("The scan needs queries, keys and values of one type, with the same heads.")
-    queries, keys, values, decays = (_as_rows(one, bounds).unbind(1) for one in (q, k, v, g.exp()))
+    # A shorter sequence's row ends in zeros, which leave its state as it is.
+    queries, keys, values, log_decays = (_as_rows(one, bounds).unbind(1) for one in (q, k, v, g))
     rates = None if beta is None else _as_rows(beta, bounds).unbind(1)
     state = keys[0].new_zeros(*keys[0].shape, v.shape[3])
+    if first_state is not None:
+        if first_state.shape != state.shape:
+            raise ValueError(f"The scan needs a state of {list(state.shape)}, not {list(first_state.shape)}.")
+        state = first_state
     outputs = []
-    for time, (query, key, value, decay) in enumerate(zip(queries, keys, values, decays, strict=True)):
-        state = state * decay[..., None, None]
+    for time, (query, key, value, log_decay) in enumerate(zip(queries, keys, values, log_decays, strict=True)):
+        state = state * log_decay.exp()[..., None, None]
         if rates is not None:  # the delta rule writes only what the state does not hold yet
             value = (value - (key[..., None] * state).sum(2)) * rates[time][..., None]
         state = state + key[..., None] * value[..., None, :]
         outputs.append((query[..., None] * state).sum(2))
-    return _as_given(torch.stack(outputs, 1) * scale, bounds).to(v.dtype)
+    return _as_given(torch.stack(outputs, 1) * scale, bounds).to(v.dtype), state
 
 
 def _as_rows(x: Tensor, bounds: Tensor | None) -> Tensor:

@@ -21,6 +21,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 from nemo_rl_mg.models.context import context_indices
 from nemo_rl_mg.models.portable.sinks import FlashWithSinks
+from nemo_rl_mg.models.portable.tree_attention import TreeAttention, blocks_of
+from nemo_rl_mg.models.prefix_tree import NO_PARENT, PrefixTree, tree_in
 
 FLASH_HEAD_MULTIPLE = 8
 FLASH_LARGEST_HEAD = 256
@@ -38,7 +40,7 @@ class Spans:
     key_lengths: Lengths
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
-    key_index: Tensor | None  # under context parallelism: the spans' keys, among those gathered from all ranks
+    key_index: Tensor | None  # in a tree or under context parallelism: the spans' keys, among those of all ranks
 
 
 class Softmax(NamedTuple):
@@ -74,6 +76,10 @@ class Attention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **_: Any
     ) -> Tensor:
         """Packed: [T, heads, D] -> [T, heads, D]. Padded on the right: [T, B, heads, D] -> [T, B, heads × D]."""
+        tree = tree_in(packed_seq_params)
+        # A window needs so few of a prefix's keys that they are copied. So are all, where no kernel gives log-sums.
+        if tree is not None and self.window is None and (query.is_cpu or _has_flash_kernel(query)):
+            return self._attend_tree(query, key, value, tree)
         spans = self._spans_of(query, packed_seq_params)
         is_packed = packed_seq_params is not None
         rows = query.shape[1]
@@ -94,14 +100,42 @@ class Attention(nn.Module):
             dp_cp_group=metadata["dp_cp_group"],
         )
 
+    def _attend_tree(self, query: Tensor, key: Tensor, value: Tensor, tree: PrefixTree) -> Tensor:
+        scale = self._scale(query)
+        value_dim = value.shape[2]
+        if self.cp_group.size() > 1:
+            in_order = tree.once(
+                "in order", lambda: tree.on_device(_gathered_places((len(tree),), self.cp_group.size()))
+            )
+            key, value = (
+                gather_from_sequence_parallel_region(x, group=self.cp_group).index_select(0, in_order)
+                for x in (key, value)
+            )
+        blocks = tree.once("blocks", lambda: blocks_of(tree, self._own_pieces(len(tree))))
+        query, key, value = (x.contiguous() for x in _with_equal_heads(query, key, value))
+        output: Tensor = TreeAttention.apply(query, key, value, self.softmax_offset, blocks, scale)
+        return output[..., :value_dim].contiguous()
+
+    def _own_pieces(self, tokens: int) -> list[range]:
+        """Of one sequence, as `context_indices` cuts it."""
+        if self.cp_group.size() == 1:
+            return [range(tokens)]
+        length = tokens // (2 * self.cp_group.size())
+        start = self.cp_group.rank() * length
+        return [range(start, start + length), range(tokens - start - length, tokens - start)]
+
     def _spans_of(self, query: Tensor, packed_seq_params: Any) -> Spans:
+        tree = tree_in(packed_seq_params)
+        if tree is not None:
+            make = partial(_tree_spans, tree, self._own_pieces(len(tree)), self.cp_group.size(), self.window)
+            return tree.once(("spans", self.window), make)
         # The lengths are each sequence's, on all context-parallel ranks together.
         if packed_seq_params is not None:
-            query_lengths, key_lengths = packed_seq_params.lengths
+            lengths = packed_seq_params.lengths
         else:  # each row is one sequence. No real token sees the padding, which comes after it.
             local_length, rows = query.shape[:2]
-            query_lengths = key_lengths = (local_length * self.cp_group.size(),) * rows
-        return _spans(query_lengths, key_lengths, self.cp_group.size(), self.cp_group.rank(), query.device)
+            lengths = (local_length * self.cp_group.size(),) * rows
+        return _spans(lengths, self.cp_group.size(), self.cp_group.rank(), query.device)
 
     def _keys_of_spans(self, keys: Tensor, spans: Spans) -> Tensor:
         """Or their values."""
@@ -114,7 +148,7 @@ class Attention(nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
         softmax = Softmax(self._scale(query), self.window, self.softmax_offset)
-        if not query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FLASH_LARGEST_HEAD:
+        if _has_flash_kernel(query):
             return _flash(query, key, value, spans, softmax)
         return _span_by_span(query, key, value, spans, softmax)
 
@@ -130,11 +164,12 @@ def in_rows(output: Tensor, rows: int) -> Tensor:
 
 
 @lru_cache(maxsize=16)  # every layer asks the same of each micro-batch under way
-def _spans(query_lengths: Lengths, key_lengths: Lengths, cp_size: int, cp_rank: int, device: torch.device) -> Spans:
+def _spans(lengths: Lengths, cp_size: int, cp_rank: int, device: torch.device) -> Spans:
     """On one rank, a span is a sequence. On several, it is one of a rank's two pieces of a sequence."""
+    query_lengths = key_lengths = lengths
     key_index = None
     if cp_size > 1:
-        query_lengths, keys_of_spans = _context_parallel_spans(key_lengths, cp_size, cp_rank)
+        query_lengths, keys_of_spans = _context_parallel_spans(lengths, cp_size, cp_rank)
         key_lengths = tuple(len(keys) for keys in keys_of_spans)
         key_index = torch.cat(keys_of_spans).to(device)
     cu_seqlens_q = _cu_seqlens(query_lengths, device)
@@ -148,13 +183,10 @@ def _context_parallel_spans(lengths: Lengths, cp_size: int, cp_rank: int) -> tup
     With 2 ranks and a sequence of 8, the gathered keys are those of the tokens 0, 1, 6, 7, 2, 3, 4, 5. Rank 0 has the
     queries of 0 and 1, which see the keys at [0, 1], and of 6 and 7, which see those at [0, 1, 4, 5, 6, 7, 2, 3].
     """
-    bounds = [0, *itertools.accumulate(lengths)]
-    gathered_tokens = torch.cat([context_indices(bounds, cp_size, rank) for rank in range(cp_size)])
-    place_of_token = gathered_tokens.argsort()
     pieces = 2 * cp_size
     query_lengths = []
     keys_of_spans = []
-    for places in place_of_token.split(lengths):
+    for places in _gathered_places(lengths, cp_size).split(lengths):
         piece_length = len(places) // pieces
         for piece in (cp_rank, pieces - 1 - cp_rank):
             piece_end = (piece + 1) * piece_length
@@ -163,16 +195,44 @@ def _context_parallel_spans(lengths: Lengths, cp_size: int, cp_rank: int) -> tup
     return tuple(query_lengths), keys_of_spans
 
 
+def _gathered_places(lengths: Lengths, cp_size: int) -> Tensor:
+    """Where each of these sequences' tokens is, among those gathered from all ranks."""
+    bounds = [0, *itertools.accumulate(lengths)]
+    return torch.cat([context_indices(bounds, cp_size, rank) for rank in range(cp_size)]).argsort()
+
+
+def _tree_spans(tree: PrefixTree, pieces: list[range], cp_size: int, window: int | None) -> Spans:
+    """A span is one of this rank's segments. Its keys are those above it, as far back as the window, and its own."""
+    segments = tree.segments(cuts=[bound for piece in pieces for bound in (piece.start, piece.stop)])
+    query_lengths = []
+    keys_of_spans = []
+    for segment in segments:
+        if not any(segment.start in piece for piece in pieces):
+            continue
+        path = [segment]
+        while path[-1].parent != NO_PARENT:
+            path.append(segments[path[-1].parent])
+        keys = torch.cat([torch.arange(above.start, above.end) for above in reversed(path)])
+        query_lengths.append(segment.end - segment.start)
+        keys_of_spans.append(keys if window is None else keys[-(window + query_lengths[-1]) :])
+    key_lengths = tuple(len(keys) for keys in keys_of_spans)
+    key_index = tree.on_device(_gathered_places((len(tree),), cp_size)[torch.cat(keys_of_spans)])
+    return Spans(
+        tuple(query_lengths), key_lengths, tree.bounds_of(query_lengths), tree.bounds_of(key_lengths), key_index
+    )
+
+
+def _has_flash_kernel(query: Tensor) -> bool:
+    return not query.is_cpu and query.dtype == torch.bfloat16 and query.shape[2] <= FLASH_LARGEST_HEAD
+
+
 def _cu_seqlens(lengths: Lengths, device: torch.device) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, softmax: Softmax) -> Tensor:
     value_dim = value.shape[2]
-    # The kernel has one size for all heads, but latent attention's values are narrower. Zeros change nothing.
-    widest = max(query.shape[2], value_dim)
-    head_dim = math.ceil(widest / FLASH_HEAD_MULTIPLE) * FLASH_HEAD_MULTIPLE
-    query, key, value = (_pad_heads(x, head_dim) for x in (query, key, value))
+    query, key, value = _with_equal_heads(query, key, value)
     sizes = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
     window = (NO_WINDOW if softmax.window is None else softmax.window, 0)
     output: Any
@@ -184,9 +244,11 @@ def _flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, softmax: Sof
     return output[..., :value_dim].contiguous()
 
 
-def _pad_heads(x: Tensor, head_dim: int) -> Tensor:
-    missing = head_dim - x.shape[2]
-    return F.pad(x, (0, missing)) if missing else x
+def _with_equal_heads(*tensors: Tensor) -> list[Tensor]:
+    """A kernel has one size for all heads, but latent attention's values are narrower. Zeros change nothing."""
+    widest = max(x.shape[2] for x in tensors)
+    head_dim = math.ceil(widest / FLASH_HEAD_MULTIPLE) * FLASH_HEAD_MULTIPLE
+    return [F.pad(x, (0, head_dim - x.shape[2])) if x.shape[2] < head_dim else x for x in tensors]
 
 
 def _span_by_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, softmax: Softmax) -> Tensor:

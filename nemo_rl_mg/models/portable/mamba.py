@@ -3,17 +3,24 @@
 Neither carries anything from one packed sequence into the next.
 """
 
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from megatron.core.jit import jit_fuser
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from nemo_rl_mg.models.prefix_tree import PrefixTree, tree_in
+
 CHUNK = 64
+SHORT_CHUNK = 16  # the most padding that a segment of a tree is given
 # The Triton kernels index in 32 bits, so a long sequence's channels and groups go a few at a time.
 MOST_ELEMENTS = 1 << 30
 
@@ -39,7 +46,36 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
     x [B, T, groups, heads, P], log_decay [B, T, groups, heads], b and c [B, T, groups, N], sequences [B, T] -> like x.
     Tokens meet in pairs only inside a chunk, and one state passes between chunks, so memory is linear in T.
     """
-    state = x.new_zeros(x.shape[0], *x.shape[2:], b.shape[-1])
+    output, _ = _scan_from(None, x, log_decay, b, c, sequences)
+    return output
+
+
+def scan_segments(inputs: Sequence[Tensor], states: Tensor | None, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """`scan` of the sequences between these bounds, from and to states [sequences, groups, heads, P, N]."""
+    lengths = bounds.diff().tolist()
+    by_sequence = [tensor[0].split(lengths) for tensor in inputs]
+    # Those of about one length go side by side, padded on the right with zeros, which leave a state as it is.
+    by_size: dict[int, list[int]] = defaultdict(list)
+    for index, length in enumerate(lengths):
+        by_size[math.ceil(length / SHORT_CHUNK)].append(index)
+    outputs: dict[int, Tensor] = {}
+    last_states: dict[int, Tensor] = {}
+    for indices in by_size.values():
+        x, log_decay, b, c = (pad_sequence([part[i] for i in indices], batch_first=True) for part in by_sequence)
+        first_states = None if states is None else states[indices]
+        rows, row_states = _scan_from(first_states, x, log_decay, b, c, sequences=x.new_zeros(x.shape[:2]))
+        outputs |= {index: row[: lengths[index]] for index, row in zip(indices, rows, strict=True)}
+        last_states |= zip(indices, row_states, strict=True)
+    in_order = range(len(lengths))
+    return torch.cat([outputs[i] for i in in_order])[None], torch.stack([last_states[i] for i in in_order])
+
+
+def _scan_from(
+    state: Tensor | None, x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor
+) -> tuple[Tensor, Tensor]:
+    """With each row's last state."""
+    if state is None:
+        state = x.new_zeros(x.shape[0], *x.shape[2:], b.shape[-1])
     state_sequence = sequences[:, :1]  # which the state belongs to
     causal = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=x.device).tril()
     chunked = [tensor.split(CHUNK, 1) for tensor in (x, log_decay, b, c, sequences)]
@@ -60,7 +96,7 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, sequences: Tensor) 
         written = torch.einsum("bsghp,bsgn->bghpn", decayed_x, b_chunk)
         state = state * state_decay[:, -1, ..., None, None] + written
         state_sequence = sequence_chunk[:, -1:]
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1), state
 
 
 def _pair_decay(log_decay: Tensor, sequences: Tensor, causal: Tensor) -> Tensor:
@@ -94,24 +130,43 @@ def convolution_in_triton(x: Tensor, weight: Tensor, bias: Tensor, bounds: Tenso
 
 
 def scan_in_triton(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, bounds: Tensor | None) -> Tensor:
-    """`scan`, for the sequences between these bounds. It is linear attention with a decay: c asks, and b is the key."""
+    """`scan`, for the sequences between these bounds."""
+    output, _ = scan_segments_in_triton((x, log_decay, b, c), None, bounds, gives_states=False)
+    return output
+
+
+def scan_segments_in_triton(
+    inputs: Sequence[Tensor], states: Tensor | None, bounds: Tensor | None, gives_states: bool = True
+) -> tuple[Tensor, Any]:
+    """It is linear attention with a decay: c asks, and b is the key. States are [sequences, groups × heads, N, P]."""
     from fla.ops.simple_gla import chunk_simple_gla
 
+    x, _, b, _ = inputs
     heads, head_size = x.shape[3:]
     # A group's largest tensor is its keys, or with wide heads the state at the start of each chunk.
     key_elements = x.shape[:2].numel() * heads * b.shape[3]
     group_elements = key_elements * max(1, head_size // 32)
     groups_at_once = max(1, MOST_ELEMENTS // group_elements)
-    parts = [tensor.split(groups_at_once, 2) for tensor in (x, log_decay, b, c)]
+    parts = [tensor.split(groups_at_once, 2) for tensor in inputs]
+    state_parts = [None] * len(parts[0]) if states is None else list(states.split(groups_at_once * heads, 1))
     outputs = []
-    for x_part, log_decay_part, b_part, c_part in zip(*parts, strict=True):
-        queries = c_part.repeat_interleave(heads, 2)
-        keys = b_part.repeat_interleave(heads, 2)
-        output, _ = chunk_simple_gla(
-            queries, keys, x_part.flatten(2, 3), log_decay_part.flatten(2), scale=1.0, cu_seqlens=bounds
+    last_states = []
+    for x_part, log_decay_part, b_part, c_part, state in zip(*parts, state_parts, strict=True):
+        output, last_state = chunk_simple_gla(
+            c_part.repeat_interleave(heads, 2),
+            b_part.repeat_interleave(heads, 2),
+            x_part.flatten(2, 3),
+            log_decay_part.flatten(2),
+            scale=1.0,
+            cu_seqlens=bounds,
+            initial_state=state,
+            output_final_state=gives_states,
         )
         outputs.append(output.view(x_part.shape))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
+        last_states.append(last_state)
+    if len(outputs) == 1:
+        return outputs[0], last_states[0]
+    return torch.cat(outputs, 2), torch.cat(last_states, 1) if gives_states else None
 
 
 class ConvolutionAndScan(nn.Module):
@@ -133,7 +188,10 @@ class ConvolutionAndScan(nn.Module):
     ) -> Tensor:
         """[B, T, gate | x | b | c | dt] -> [B, T, heads × head size]. Keeps only its input, as mamba-ssm does."""
         compute: Callable[..., Tensor]
-        if projected.is_cpu:
+        tree = tree_in(packed_seq_params)
+        if tree is not None:
+            compute = partial(self._of_tree, ngroups=ngroups, tree=tree)
+        elif projected.is_cpu:
             compute = partial(self._in_pytorch, ngroups=ngroups, seq_idx=seq_idx)
         else:
             bounds = None if packed_seq_params is None else packed_seq_params.cu_seqlens_q
@@ -175,6 +233,29 @@ class ConvolutionAndScan(nn.Module):
         x, b, c = self._split_groups(convolution_in_triton(xbc, conv_weight, conv_bias, bounds), ngroups)
         scaled, log_decay = _discretise(x, dt, dt_bias, A)
         return _skip_and_gate(scan_in_triton(scaled, log_decay, b, c, bounds), x, D, gate)
+
+    def _of_tree(
+        self,
+        projected: Tensor,
+        conv_weight: Tensor,
+        conv_bias: Tensor,
+        dt_bias: Tensor,
+        A: Tensor,
+        D: Tensor,
+        ngroups: int,
+        tree: PrefixTree,
+    ) -> Tensor:
+        def convolution(packed: Tensor, bounds: Tensor) -> Tensor:
+            if not packed.is_cpu:
+                return convolution_in_triton(packed, conv_weight, conv_bias, bounds)
+            sequences = torch.repeat_interleave(bounds.diff())[None]
+            return causal_convolution(packed, conv_weight, conv_bias, sequences).float()
+
+        gate, xbc, dt = self._split_projection(projected, len(A), ngroups)
+        x, b, c = self._split_groups(tree.convolve(xbc, conv_weight.shape[1], convolution), ngroups)
+        scaled, log_decay = _discretise(x, dt, dt_bias, A)
+        y = tree.scan((scaled, log_decay, b, c), scan_segments if projected.is_cpu else scan_segments_in_triton)
+        return _skip_and_gate(y, x, D, gate)
 
     def _split_projection(self, projected: Tensor, heads: int, groups: int) -> tuple[Tensor, ...]:
         """The gate; x, b and c side by side, for the convolution; and dt."""

@@ -92,15 +92,13 @@ class SparseAttention(Attention):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, packed_seq_params: Any = None, **inputs: Any
     ) -> Tensor:
-        """`x` is the layer's input and `qr` its latent query. Under prompt sharing, `key_tokens` are each key's."""
+        """`x` is the layer's input and `qr` its latent query."""
         spans = self._spans_of(query, packed_seq_params)
         is_packed = packed_seq_params is not None
         with torch.no_grad():
             hidden = inputs["x"]  # [T / TP, B, H]
             of_tokens = self.indexer(hidden, inputs["qr"].view(*hidden.shape[:2], -1))
             index_queries, index_weights, index_keys = (end_to_end(self._of_all_tokens(x)) for x in of_tokens)
-            if "key_tokens" in inputs:
-                index_keys = index_keys[inputs["key_tokens"]]
             index_keys = self._keys_of_spans(index_keys, spans)
 
         rows = query.shape[1]
