@@ -67,6 +67,8 @@ def run(messages, base_url, api_key, calls):
 
 
 class WaitingEngine:
+    capacity = None
+
     def __init__(self, ids):
         self.ids, self.due = ids, {}
 

@@ -28,6 +28,8 @@ GROUP, TURNS, TOKENS = 8, 3, (100, 700)  # one group for each engine; a turn's t
 
 
 class StandIn:
+    capacity = None
+
     def __init__(self):
         self.left = {}  # by request: itself, and its tokens to go
         self.waits = []  # of each request: from when the driver made it to when its last token was sampled

@@ -37,7 +37,8 @@ class Generator:
         build_kernels(self._recipe)
         self._exits = ExitStack()
         self._weight_sync = self._exits.enter_context(engines_beside(policy, self._chat.stop_ids))
-        self._sampler = Sampler(self._weight_sync.engines, self._recipe.train.seed)
+        drafts_by_lookup = self._recipe.generation.speculation == "lookup"
+        self._sampler = Sampler(self._weight_sync.engines, self._recipe.train.seed, keeps_responses=drafts_by_lookup)
         self._prompts_seen = 0  # it goes into each seed, so no call repeats another's samples
 
     def __enter__(self) -> Self:

@@ -38,6 +38,26 @@ def install() -> None:
     CpuCommunicator.reduce_scatterv = _scatter_uneven_sum
 
 
+def mend_rejection_sampler() -> None:
+    """The CPU's runner puts its twins of these Triton kernels under names that are no longer called."""
+    from vllm.utils import cpu_triton_utils as twins
+    from vllm.v1.sample import rejection_sampler
+
+    rejection_sampler._rejection_greedy_sample.kernel = twins.rejection_greedy_sample_kernel
+    rejection_sampler._rejection_random_sample.kernel = twins.rejection_random_sample_kernel
+    rejection_sampler._sample_recovered_tokens.kernel = twins.sample_recovered_tokens_kernel
+    # The twin of this one handles only integers, and so would lose the temperature.
+    rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
+
+
+def _expand_batch_to_tokens(
+    values: Tensor, ends: Tensor, tokens: int, replace_from: int = 0, replace_to: int = 0
+) -> Tensor:
+    """Each request's value, for each of its drafted tokens."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts, output_size=tokens)
+
+
 def engine_options(is_hybrid: bool) -> dict[str, Any]:
     return {
         # A seeded request whose prefill is split kills the engine. Either of these two would split it.

@@ -83,7 +83,7 @@ class Recipe(Section):
         """vLLM also has a name for the method in each family, such as deepseek_mtp."""
         options = self.generation.vllm
         method = options.get("spec_method") or (options.get("speculative_config") or {}).get("method")
-        return self.generates and str(method).endswith("mtp")
+        return self.generates and (self.generation.speculation == "mtp" or str(method).endswith("mtp"))
 
     @property
     def has_mtp(self) -> bool:
@@ -155,6 +155,4 @@ class Recipe(Section):
             raise ValueError("reward can be empty only with an environment.name or an agent.")
         if self.data.prompt_template and "{prompt}" not in self.data.prompt_template:
             raise ValueError("data.prompt_template must have {prompt} in it.")
-        if train.max_staleness and not dedicated:
-            raise ValueError("train.max_staleness above 0 needs generation.dedicated_devices, to generate meanwhile.")
         return self

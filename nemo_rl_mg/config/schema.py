@@ -237,7 +237,13 @@ class Generation(Sampling):
     reasoning_parser: Text | None = None
     """Likewise, for its thinking."""
     backend: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` is vllm on GPU and transformers on CPU."""
+    """`auto` is vllm on GPU or for `speculation: mtp`, and otherwise transformers."""
+    speculation: Literal["lookup", "mtp"] | None = None
+    """Check several drafted tokens in a step. `lookup` drafts from text already seen, and `mtp` by the draft layer."""
+    max_draft_tokens: Annotated[int, Field(ge=1, le=32)] | None = None
+    """For a request in one step. By default 8 for `lookup`, and 2 for `mtp`."""
+    balance_load: bool = True
+    """Hold back what vLLM has no room for, start the likely longest first, and move waiting work to idle engines."""
     dedicated_devices: Whole = 0
     """Devices that only generate, taken out of the cluster's. With 0, the engines are colocated."""
     tensor_parallel: Count = 1
@@ -260,6 +266,10 @@ class Generation(Sampling):
     """In each sync, compare a checksum of every slice that an engine gets with that of the trainer's weight."""
     vllm: dict[str, Any] = {}
     """Fields of vLLM's `EngineArgs`, passed through."""
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.max_draft_tokens or (2 if self.speculation == "mtp" else 8)
 
     @property
     def is_colocated(self) -> bool:
@@ -355,7 +365,7 @@ class Train(Section):
     skip_idle_work: bool = True
     """Leave out the samples and the passes that can't affect the update."""
     max_staleness: Whole = 0
-    """Policy versions that a sample may lag. Above 0, dedicated devices generate while the trainer works."""
+    """Policy versions that a sample may lag. Above 0, later steps' groups start while this step's last samples end."""
     time_limit_minutes: Positive | None = None
     """Save and stop in time for this, counted from the command's start. In a Slurm job, its own limit holds too."""
     seed: Whole = 0

@@ -163,7 +163,7 @@ class Cluster:
         """`busy_devices` are at work at the same time as this one. Those on its node share the cores."""
         cluster = self.recipe.cluster
         node, local_rank = divmod(device, cluster.devices_per_node)
-        if self.recipe.train.max_staleness:
+        if self.recipe.train.max_staleness:  # the trainer and dedicated engines then work at the same time
             busy_devices = self.recipe.devices
         threads = max(1, self._nodes[node].cores // min(busy_devices, cluster.devices_per_node))
         environment = NO_STATISTICS | {

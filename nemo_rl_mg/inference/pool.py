@@ -6,9 +6,9 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -17,9 +17,9 @@ from nemo_rl_mg.distributed.calls import POLL_SECONDS, wait
 from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.distributed.workers import WorkerGroup, join_groups, start_workers
 from nemo_rl_mg.errors import WorkerDied, with_remedy
+from nemo_rl_mg.inference.balancer import Balancer, Complete
 from nemo_rl_mg.inference.launch import start_worker
 from nemo_rl_mg.inference.replica import Replica
-from nemo_rl_mg.inference.requests import Completion, Request
 from nemo_rl_mg.inference.worker import EngineWorker
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,9 @@ class EnginePool:
         self.replicas = [Replica(partial(start_replica, index), generation) for index in range(count)]
         self.restarts = 0
         self._max_restarts = recipe.cluster.max_restarts
-        # The tokens that each DP rank of each replica has been promised.
-        self._loads = {(replica, rank): 0 for replica in self.replicas for rank in range(generation.data_parallel)}
+        self._balances_load = generation.balance_load
+        ranks = range(generation.data_parallel)
+        self._balancer = Balancer([partial(one.complete, dp_rank=rank) for one in self.replicas for rank in ranks])
         self._resumed_at = math.inf
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
@@ -78,16 +79,12 @@ class EnginePool:
 
     def wait_until_started(self) -> None:
         self._connect(self.replicas)
+        if self._balances_load:  # all replicas are alike
+            self._balancer.capacity = self.replicas[0].workers.call(lambda worker: worker.engine.capacity)[0]
 
-    @contextmanager
-    def reserve(self, tokens: int) -> Iterator[Callable[[Request], Awaitable[Completion]]]:
+    def reserve(self, tokens: int) -> AbstractContextManager[Complete]:
         """The least loaded engine, for requests that should share its prefix cache. Only within a coroutine."""
-        replica, dp_rank = min(self._loads, key=lambda engine: self._loads[engine])
-        self._loads[replica, dp_rank] += tokens
-        try:
-            yield partial(replica.complete, dp_rank=dp_rank)
-        finally:
-            self._loads[replica, dp_rank] -= tokens
+        return self._balancer.reserve(tokens)
 
     def run[Result](
         self,

@@ -4,7 +4,7 @@ There are P prompts, padded on the left to L tokens. After the prefill there are
 Keys and values have H heads of size D, and each of those serves G query heads.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,13 +56,24 @@ class PromptGrid:
         return cells.index_select(0, self._cell_of_row)
 
 
+class Drafted(NamedTuple):
+    """Where the T tokens of a step with drafts belong. A row has up to K of them, and rows differ in length."""
+
+    rows: Tensor  # [T]
+    columns: Tensor  # [T], among the K
+    slots: Tensor  # [T], in the row's cache. A wrong draft's is written over by a later step.
+    width: int  # K
+    length: int  # of the longest row's cache
+    bias: Tensor  # [B, 1, 1, K, length]: −inf where a token must not look
+
+
 class ResponseCache:
     """One layer's keys and values of the tokens that each row has sampled: [B, H, capacity, D] each."""
 
-    def __init__(self, key: Tensor, value: Tensor) -> None:
-        """Empty, for tensors like these."""
-        self._keys = key[:, :, :0]
-        self._values = value[:, :, :0]
+    def __init__(self, rows: int, key: Tensor, value: Tensor) -> None:
+        """Empty, for tensors with the heads of these."""
+        self._keys = key.new_zeros(rows, key.shape[1], 0, key.shape[3])
+        self._values = value.new_zeros(rows, value.shape[1], 0, value.shape[3])
         self._length = 0
 
     def append(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,13 +87,23 @@ class ResponseCache:
         self._length += 1
         return self._keys[:, :, : self._length], self._values[:, :, : self._length]
 
+    def write(self, key: Tensor, value: Tensor, drafted: Drafted) -> tuple[Tensor, Tensor]:
+        """[T, H, D] each -> [B, H, length, D] each."""
+        missing = drafted.length - self._keys.shape[2]
+        if missing > 0:
+            self._keys = F.pad(self._keys, (0, 0, 0, missing + GROWTH_TOKENS))
+            self._values = F.pad(self._values, (0, 0, 0, missing + GROWTH_TOKENS))
+        self._keys[drafted.rows, :, drafted.slots] = key
+        self._values[drafted.rows, :, drafted.slots] = value
+        return self._keys[:, :, : drafted.length], self._values[:, :, : drafted.length]
+
     def keep_rows(self, rows: Tensor) -> None:
         self._keys = self._keys[rows]
         self._values = self._values[rows]
 
 
 class PromptCache(DynamicCache):
-    """Takes one prefill of the prompts, then `keep_rows`, and then one token a row at a time.
+    """Takes one prefill of the prompts, then `keep_rows`, and then one token a row at a time, or what it is to `expect`.
 
     Recurrent layers keep their state as usual.
     """
@@ -95,6 +116,20 @@ class PromptCache(DynamicCache):
         self._prompts: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: keys and values, [P, H, L, D] each
         self._responses: dict[int, ResponseCache] = {}  # by layer
         self._prompt_of_row = torch.arange(len(is_real), device=is_real.device)
+        self._drafted: Drafted | None = None
+
+    def expect(self, positions: list[int], counts: list[int]) -> None:
+        """Before each step with drafts: the position of each token in its own sequence, and how many each row has."""
+        device = self._is_real.device
+        row_counts = torch.tensor(counts, device=device)
+        rows = torch.repeat_interleave(row_counts)
+        row_starts = row_counts.cumsum(0) - row_counts
+        slots = torch.tensor(positions, device=device) - self._is_real.sum(1)[self._prompt_of_row][rows]
+        columns = torch.arange(len(rows), device=device) - row_starts[rows]
+        width, length = max(counts), int(slots.max()) + 1
+        own_slots = slots[row_starts, None] + torch.arange(width, device=device)  # [B, K]
+        bias = torch.where(torch.arange(length, device=device) <= own_slots[..., None], 0.0, -torch.inf)
+        self._drafted = Drafted(rows, columns, slots, width, length, bias[:, None, None])
 
     def model_inputs(self, is_prefill: bool) -> dict[str, Any]:
         """For the next forward pass. Only recurrent layers read the mask."""
@@ -135,25 +170,37 @@ class PromptCache(DynamicCache):
         return output.transpose(1, 2)
 
     def _decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """query [B, H × G, 1, D], key and value [B, H, 1, D] -> [B, 1, H × G, D]"""
-        prompt_keys, prompt_values = self._prompts[layer]
+        """query [B, H × G, 1, D], key and value [B, H, 1, D] -> [B, 1, H × G, D]. With drafts, [1, ..., T, ...]."""
+        rows = len(self._prompt_of_row)
+        key_heads, head_size = key.shape[1], key.shape[3]
         if layer not in self._responses:
-            self._responses[layer] = ResponseCache(key, value)
-        response_keys, response_values = self._responses[layer].append(key, value)
+            self._responses[layer] = ResponseCache(rows, key, value)
+        responses = self._responses[layer]
+        drafted = self._drafted
+        if drafted is None:
+            by_key_head = query.reshape(rows, key_heads, -1, head_size) * scale
+            return self._attend(layer, by_key_head, *responses.append(key, value)).flatten(1, 2)[:, None]
 
-        rows, key_heads, _, head_size = key.shape
-        query = query.reshape(rows, key_heads, -1, head_size) * scale  # by the key head that they share
+        keys, values = responses.write(key[0].transpose(0, 1), value[0].transpose(0, 1), drafted)
+        padded = query.new_zeros(rows, query.shape[1], drafted.width, head_size)
+        padded[drafted.rows, :, drafted.columns] = query[0].transpose(0, 1) * scale
+        output = self._attend(layer, padded.view(rows, key_heads, -1, head_size), keys, values)
+        return output.view(*padded.shape[:3], -1)[drafted.rows, :, drafted.columns][None]
 
+    def _attend(self, layer: int, query: Tensor, response_keys: Tensor, response_values: Tensor) -> Tensor:
+        """query [B, H, G × K, D], scaled -> the same shape"""
+        prompt_keys, prompt_values = self._prompts[layer]
         # One softmax goes over both the prompt's tokens and the row's own.
         prompt_scores = self._grid.matmul(query, prompt_keys.mT, self._padding_bias)
         response_scores = query @ response_keys.mT
+        if self._drafted:
+            response_scores.unflatten(2, (-1, self._drafted.width)).add_(self._drafted.bias)
         scores = torch.cat([prompt_scores, response_scores], 3)
         del prompt_scores, response_scores  # as large as `scores`
         weights = scores.float().softmax(3).to(query.dtype)
         prompt_weights, response_weights = weights.tensor_split([prompt_keys.shape[2]], 3)
 
-        output = self._grid.matmul(prompt_weights, prompt_values) + response_weights @ response_values
-        return output.flatten(1, 2)[:, None]
+        return self._grid.matmul(prompt_weights, prompt_values) + response_weights @ response_values
 
 
 def _attention(

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.inference.requests import Capacity, Completion, Request
 from nemo_rl_mg.resharding.plan import Need
 from nemo_rl_mg.resharding.slices import Received, TensorInfo
 
@@ -28,6 +28,7 @@ class Engine(Protocol):
 
     model: nn.Module  # this rank's part
     config: Any  # the model's, from `transformers`
+    capacity: Capacity | None  # with None, it is sent every request at once
 
     @property
     def weights(self) -> EngineWeights: ...
@@ -40,7 +41,7 @@ class Engine(Protocol):
     def has_work(self) -> bool: ...
 
     def step(self) -> list[Completion]:
-        """A token more for the requests under way. Returns those that have ended."""
+        """A token more, or with drafts several, for the requests under way. Returns those that have ended."""
 
     def begin_load(self) -> dict[int, int]:
         """Forget all that the old weights computed. Returns how many tokens each unfinished request has."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from nemo_rl_mg.config import Sampling
 
 KEPT_MARGIN = 32  # room in a recorded set for ties with the k-th token
 LARGE_FIELDS = ("kept_ids", "routes")  # of a completion
+
+
+class Capacity(NamedTuple):
+    """What one data-parallel rank of an engine can run at once."""
+
+    requests: int
+    tokens: float  # in its cache
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,9 @@ class Request:
     seed: int
     is_trained: bool  # if so, the engine records what the trainer will replay
     stop: tuple[str, ...] = ()  # it ends with the token that completes one of these
+    earlier_responses: tuple[np.ndarray, ...] = ()  # to the same prompt, to draft from
+    longest_earlier: int | None = None  # the tokens of the longest of such responses
+    due: int = 0  # a lower one is needed by an earlier step
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Completion:
     kept_ids: Array | None = None  # [T, top-k + margin], padded with −1. All −1 where the set did not fit.
     routes: Array | None = None  # [P + T − 1, layers, experts a token], in the smallest dtype that fits
     versions: np.ndarray | None = None  # [T]: of the weights that sampled each token
+    decode_steps: int | None = None  # that it took, where drafts may have made those fewer than its tokens
 
 
 @dataclass(frozen=True)

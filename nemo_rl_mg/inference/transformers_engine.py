@@ -9,8 +9,9 @@ from nemo_rl_mg.compat.transformers_mamba import lift_time_step_clamp, without_g
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.inference import linear
 from nemo_rl_mg.inference.decode_batch import DecodeBatch, Row
+from nemo_rl_mg.inference.lookup import Lookup
 from nemo_rl_mg.inference.prompt_cache import ATTENTION
-from nemo_rl_mg.inference.requests import Completion, Request
+from nemo_rl_mg.inference.requests import Capacity, Completion, Request
 from nemo_rl_mg.inference.stops import Stops
 from nemo_rl_mg.inference.transformers_weights import TransformersWeights
 from nemo_rl_mg.models.features import windows_of
@@ -33,11 +34,18 @@ class TransformersEngine:
         self.config = self.model.config
         self._recipe = recipe
         self._stops = Stops(recipe, stop_ids)
+        self.capacity: Capacity | None = None  # so that its batches, and their rounding, depend on no timing
+        self._lookup = None
+        if recipe.generation.speculation:
+            self._lookup = Lookup(recipe.generation.draft_tokens, recipe.cluster.device)
         self._waiting: list[Row] = []
         self._batches: list[DecodeBatch] = []
 
     def add(self, requests: list[Request]) -> None:
         self._waiting += [Row(request) for request in requests]
+        if self._lookup:
+            for request in requests:
+                self._lookup.add(request)
 
     @torch.inference_mode()
     def cancel(self, ids: list[int]) -> None:
@@ -45,7 +53,7 @@ class TransformersEngine:
         self._waiting = [row for row in self._waiting if row.request.id not in cancelled]
         for batch in self._batches:
             batch.drop(cancelled)
-        self._forget_empty_batches()
+        self._forget(ids)
 
     def has_work(self) -> bool:
         return bool(self._waiting or self._batches)
@@ -58,8 +66,8 @@ class TransformersEngine:
             self._batches.append(DecodeBatch(self.model, self._admit(), self._stops, self._recipe))
         ended = []
         for batch in self._batches:
-            ended += batch.step()
-        self._forget_empty_batches()
+            ended += batch.step(self._lookup)
+        self._forget([completion.id for completion in ended])
         return ended
 
     def begin_load(self) -> dict[int, int]:
@@ -79,8 +87,12 @@ class TransformersEngine:
     def _running(self) -> list[Row]:
         return [row for batch in self._batches for row in batch.rows]
 
-    def _forget_empty_batches(self) -> None:
+    def _forget(self, ids: list[int]) -> None:
+        """Those requests have left their batches."""
         self._batches = [batch for batch in self._batches if batch.rows]
+        if self._lookup:
+            for request_id in ids:
+                self._lookup.remove(request_id)
 
     def _admit(self) -> list[Row]:
         """The first rows that wait, for as long as they have the same settings and their prompts fit in a prefill."""

@@ -2,11 +2,11 @@
 
 import logging
 
-from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.config import Recipe, ResolvedRecipe
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.models.configs import config_of, shape_of
 from nemo_rl_mg.models.families import tested_families
-from nemo_rl_mg.models.features import check_vllm_features
+from nemo_rl_mg.models.features import check_vllm_features, windows_of
 from nemo_rl_mg.models.fp8 import check_fp8
 
 log = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ def check_settings(recipe: ResolvedRecipe) -> None:
     _check_lora(recipe)
     _check_moe_training(recipe)
     _check_generation(recipe)
+    _check_speculation(recipe)
     if recipe.train.share_prompts and not recipe.train.packing:
         raise InputError("train.share_prompts needs train.packing. Set it to auto.")
 
@@ -73,6 +74,27 @@ def _check_moe_training(recipe: ResolvedRecipe) -> None:
             "model.train_mtp and drafts by mtp need a multi-token prediction layer, "
             f"and none of {config.whole.get('model_type')} models can be imported."
         )
+
+
+def _check_speculation(recipe: ResolvedRecipe) -> None:
+    generation = recipe.generation
+    if not (generation.speculation and recipe.generates):
+        return
+    if "speculative_config" in generation.vllm:
+        raise InputError("generation.speculation and generation.vllm.speculative_config can't both be set.")
+    if generation.pipeline_parallel > 1:
+        raise InputError("generation.speculation can't be used with generation.pipeline_parallel.")
+    if generation.backend == "transformers" and not drafts_on_transformers(recipe):
+        raise InputError(
+            f"generation.speculation={generation.speculation} needs generation.backend=vllm for this model."
+        )
+
+
+def drafts_on_transformers(recipe: Recipe) -> bool:
+    """That engine can take back a wrong draft only from the cache of plain attention."""
+    config = config_of(recipe.model)
+    is_plain = config.family.has_plain_attention and not any(windows_of(config)) and not config.shape.is_hybrid
+    return recipe.generation.speculation == "lookup" and is_plain
 
 
 def _check_generation(recipe: ResolvedRecipe) -> None:

@@ -27,7 +27,9 @@ def fill_in(recipe: Recipe, here: bool) -> ResolvedRecipe:
     model["layer_spec"] = _layer_spec(recipe, device, model["dtype"], here)
 
     generation = values["generation"]
-    generation["backend"] = _or(generation["backend"], "vllm" if on_gpu else "transformers")
+    generation["backend"] = _or(
+        generation["backend"], "vllm" if on_gpu or generation["speculation"] == "mtp" else "transformers"
+    )
     has_routes = recipe.generates and generation["backend"] == "vllm" and shape_of(recipe).experts > 0
     generation["replay_routes"] = _or(generation["replay_routes"], has_routes and is_tested)
     has_small_top_k = generation["top_k"] is not None and generation["top_k"] <= LARGEST_REPLAYED_TOP_K

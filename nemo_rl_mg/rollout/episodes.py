@@ -13,7 +13,7 @@ from nemo_rl_mg.rollout.agents.episodes import AgentEpisodes, Agents
 from nemo_rl_mg.rollout.conversation import Conversations
 from nemo_rl_mg.rollout.protocol import Engines
 from nemo_rl_mg.rollout.replies import ReplyReader
-from nemo_rl_mg.rollout.sampler import GroupSampler, Sampler
+from nemo_rl_mg.rollout.sampler import GroupSampler, Progress, Sampler
 from nemo_rl_mg.rollout.samples import Sample
 
 
@@ -48,7 +48,7 @@ class Episodes:
         self.engines = engines
         self._recipe = recipe
         self._rewards = rewards
-        self._sampler = Sampler(engines, recipe.train.seed)
+        self._sampler = Sampler(engines, recipe.train.seed, keeps_responses=recipe.generation.speculation == "lookup")
         # By the data source's name. All that the recipe does not list are under None.
         self._tasks = {source: recipe.task_of(source) for source in (None, *recipe.data.sources)}
         self._runners: dict[str | None, _Runner] = {}
@@ -63,7 +63,9 @@ class Episodes:
             else:
                 self._runners[source] = _SingleReplies(task, chat)
 
-    async def roll_out_group(self, prompt: Prompt, validation_step: int | None = None) -> list[Sample]:
+    async def roll_out_group(
+        self, prompt: Prompt, validation_step: int | None = None, progress: Progress | None = None
+    ) -> list[Sample]:
         """For training, or for the validation after this step."""
         source = prompt.example.source if prompt.example.source in self._tasks else None
         task = self._tasks[source]
@@ -71,7 +73,7 @@ class Episodes:
         settings = self._recipe.generation if validation_step is None else self._recipe.validation
         size = settings.samples_per_prompt
         most_tokens = len(prompt.ids) + size * task.max_new_tokens
-        with self._sampler.group(settings, prompt.position, most_tokens, validation_step) as sampler:
+        with self._sampler.group(settings, prompt.position, most_tokens, validation_step, progress) as sampler:
             samples = await asyncio.gather(*(runner.roll_out(prompt, sampler, index) for index in range(size)))
         await self._add_rewards([sample for sample in samples if not sample.failure], task)
         return samples

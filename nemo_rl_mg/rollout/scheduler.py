@@ -3,17 +3,20 @@
 import asyncio
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.rollout.episodes import Episodes
+from nemo_rl_mg.rollout.sampler import Progress
 from nemo_rl_mg.rollout.samples import Sample, StepSamples
 
 Group = list[Sample]
 
-# With a staleness, a group is given up once it has taken this many times as long as the slowest of late.
+# With a staleness, a group is given up once it has been stuck for this many times as long as its source's slowest of
+# late took in all. One that is only long or slow never is, which would bias training.
 PATIENCE = 10
 REMEMBERED_STEPS = 4  # whose groups count as "of late"
 POLL_SECONDS = 0.5
@@ -23,7 +26,12 @@ POLL_SECONDS = 0.5
 class _StartedGroup:
     prompt: Prompt
     task: asyncio.Task[Group]
-    started_at: float
+    progress: Progress
+
+
+class _Ended(NamedTuple):
+    seconds: float
+    used_share: float  # of the limit on its longest response
 
 
 @dataclass
@@ -50,7 +58,11 @@ class RolloutScheduler:
         self._episodes = episodes
         self._prompts = prompts
         self._queue: deque[_StartedGroup] = deque()
-        self._recent_seconds: deque[float] = deque(maxlen=REMEMBERED_STEPS * recipe.train.prompts_per_step)
+        remembered = REMEMBERED_STEPS * recipe.train.prompts_per_step
+        self._recent: defaultdict[str | None, deque[_Ended]] = defaultdict(
+            lambda: deque(maxlen=remembered)
+        )  # by source
+        self._groups_started = 0
         self._next_to_start = position
         self.position = position  # all before it has been trained on or dropped, so a resumed run starts here
 
@@ -81,13 +93,15 @@ class RolloutScheduler:
         while len(self._queue) < groups:
             prompt = self._prompts.draw(self._next_to_start)
             self._next_to_start = prompt.position + 1
-            task = asyncio.create_task(self._roll_out(prompt))
-            self._queue.append(_StartedGroup(prompt, task, time.monotonic()))
+            progress = Progress(due=self._groups_started // self._train.prompts_per_step)
+            self._groups_started += 1
+            self._queue.append(_StartedGroup(prompt, asyncio.create_task(self._roll_out(prompt, progress)), progress))
 
-    async def _roll_out(self, prompt: Prompt) -> Group:
+    async def _roll_out(self, prompt: Prompt, progress: Progress) -> Group:
         started_at = time.monotonic()
-        group = await self._episodes.roll_out_group(prompt)
-        self._recent_seconds.append(time.monotonic() - started_at)
+        group = await self._episodes.roll_out_group(prompt, progress=progress)
+        used_share = max(sample.used_share or 0 for sample in group)
+        self._recent[prompt.example.source].append(_Ended(time.monotonic() - started_at, used_share))
         return group
 
     async def _collect_next(self, collected: _Collected) -> None:
@@ -115,11 +129,15 @@ class RolloutScheduler:
                 return None
 
     def _is_overdue(self, started: _StartedGroup) -> bool:
-        if not self._recent_seconds:
+        recent = self._recent[started.prompt.example.source]
+        if not recent:
             return False
+        patience = PATIENCE * max(ended.seconds for ended in recent)
+        if started.progress.requests:  # it may be sampling up to the limit, which none of those came near
+            patience /= max(ended.used_share for ended in recent) or 1
         # The time for which the engines were paused or dead is not held against it.
-        since = max(started.started_at, self._episodes.engines.running_since)
-        return time.monotonic() - since > PATIENCE * max(self._recent_seconds)
+        since = max(started.progress.active_at, self._episodes.engines.running_since)
+        return time.monotonic() - since > patience
 
     def _metrics(self, collected: _Collected) -> dict[str, float]:
         metrics = {

@@ -43,10 +43,11 @@ def run_step(run: Run, step: int) -> None:
         with timer.phase("weight_sync"):
             weight_sync.send_weights(version)
         # `take` runs on the rollouts thread, where each group gets its rewards as soon as it ends. After it, colocated
-        # engines go to sleep. With a staleness, dedicated ones go on with later steps' groups.
+        # engines go to sleep. With a staleness they keep later steps' groups, and dedicated ones go on with those.
         with timer.phase("generation"):
             drawn = weight_sync.generate(run.source.scheduler.take(step), interrupt=run.stopping.check)
         drawn.metrics["generator_restarts"] = weight_sync.engines.restarts
+        drawn.metrics["tokens_per_decode_step"] = summaries.tokens_per_decode_step(drawn.samples)
     rewarded = summaries.usable(drawn.samples, recipe)
     batch = to_batch(rewarded, version)
 

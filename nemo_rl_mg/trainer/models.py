@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from nemo_rl_mg.algorithms.updates import needs_old_pass
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import ResolvedRecipe, Role
@@ -28,10 +30,14 @@ class Models:
     def score(self, batch: Batch) -> Batch:
         """Add what the loss needs from before the update. Each field costs a forward pass. Plain GRPO needs none."""
         recipe = self.policy.recipe
-        fields = {}
-        if needs_old_pass(recipe):
+        fields: dict[str, Tensor] = {}
+        if needs_old_pass(recipe) and recipe.algorithm.kl_in_reward:  # one pass gives both
+            scores = self.policy.scores(batch, top_ids=None, unfiltered=True)
+            assert scores.unfiltered is not None
+            fields |= {"old_logprobs": scores.logprobs, "old_unfiltered": scores.unfiltered}
+        elif needs_old_pass(recipe):
             fields["old_logprobs"] = self.policy.logprobs(batch)
-        if recipe.algorithm.kl_in_reward:
+        elif recipe.algorithm.kl_in_reward:
             fields["old_unfiltered"] = self.policy.logprobs(batch, unfiltered=True)
         if recipe.algorithm.kl_coef:
             fields["reference_logprobs"] = self.policy.logprobs(batch, reference=True)

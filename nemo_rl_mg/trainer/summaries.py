@@ -67,6 +67,13 @@ def sample_metrics(samples: list[Sample], rewarded: list[Sample]) -> Metrics:
     return metrics
 
 
+def tokens_per_decode_step(samples: list[Sample]) -> float:
+    """1 without drafts."""
+    completions = [completion for sample in samples for completion in sample.completions]
+    steps = sum(completion.decode_steps or len(completion.ids) for completion in completions)
+    return sum(len(completion.ids) for completion in completions) / max(1, steps)
+
+
 def _by_source(samples: list[Sample]) -> defaultdict[str, list[Sample]]:
     by_source = defaultdict(list)
     for sample in samples:

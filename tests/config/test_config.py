@@ -48,7 +48,6 @@ def test_later_defaults_win_and_interpolation_follows_overrides(tmp_path):
         ("generation.vllm.max_num_seq=3", "Did you mean max_num_seqs?"),
         ("generation.vllm.dtype=half", "decided by model.dtype"),
         ("model.megatron.moe_grouped_gem=true", "Did you mean moe_grouped_gemm?"),
-        ("train.max_staleness=1", "needs generation.dedicated_devices"),
         ("algorithm.loss=cisp", "Did you mean cispo?"),
         ("reward=[{function: math, wieght: 2}]", "Did you mean weight?"),
         ("reward=[{weight: 2}]", "reward must be"),

@@ -197,6 +197,21 @@ def test_asynchronous_training_does_not_starve_on_a_request_that_never_returns(s
     assert sum(metrics["abandoned_groups"] for _, metrics in steps) >= 3
 
 
+def test_neither_a_long_sample_nor_a_slower_source_is_given_up(scene):
+    rows = [{"prompt": text, "answer": 1, "data_source": "quick"} for text in [*"abcd", "long"]]
+    rows.append({"prompt": "tardy", "answer": 1, "data_source": "slow"})
+
+    def script(context, request):
+        if "long" in context:  # 100 times the tokens, in 75 times the time
+            return asyncio.sleep(1.5, "x" * 298)
+        return asyncio.sleep(3 if "tardy" in context else 0.02, "x")
+
+    sections = ("train.max_staleness=1", "train.prompts_per_step=1", "generation.samples_per_prompt=1")
+    with scene(rows, script, *sections, "data.shuffle=false") as made:
+        steps = take_steps(made.scheduler, 6)
+    assert [samples[0].prompt.example.prompt for samples, _ in steps] == [row["prompt"] for row in rows]
+
+
 @pytest.mark.parametrize(("texts", "filtered"), [([*"abc", "mixed", "mixed"], True), ([*"abc"], True)])
 def test_dynamic_sampling_fills_the_step_with_groups_that_differ_while_there_are_any(scene, texts, filtered):
     def script(context, request):

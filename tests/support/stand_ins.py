@@ -38,6 +38,8 @@ def pattern(mark, rows, row_shape, dtype):
 class Engine:
     """Each step ends one request. Its tokens are all one id, which is the mark of its routes and kept sets too."""
 
+    capacity = None
+
     def __init__(self, route_shape=None, kept_width=0, step_seconds=0.0):
         self.route_shape, self.kept_width, self.step_seconds = route_shape, kept_width, step_seconds
         self.requests = []

@@ -6,6 +6,7 @@ from nemo_rl_mg.compat import vllm_kernels
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.schema import Generation
 from nemo_rl_mg.models.configs import shape_of
+from nemo_rl_mg.resolve.checks import drafts_on_transformers
 
 MOST_SAMPLES_PER_PROMPT = 4
 MOST_NEW_TOKENS = 8
@@ -47,21 +48,21 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
                 unchecked.append(f"generation.{size}, for which there are too few devices")
 
     if not _wants_vllm(recipe, machine):
-        return _on_transformers(small, is_dedicated), unchecked
+        return _on_transformers(recipe, small, is_dedicated, unchecked), unchecked
     if not machine.has_real_gpus:
         # Dedicated devices hold one replica. Colocated, there is an engine on each of the trainer's.
         engine_ranks = small.replica_devices if is_dedicated else trainer_ranks
         obstacle = _obstacle_to_cpu_vllm(recipe, engine_ranks, small.replica_devices)
         if obstacle:
             unchecked.append(f"vLLM, since {obstacle}: transformers generated")
-            return _on_transformers(small, is_dedicated), unchecked
+            return _on_transformers(recipe, small, is_dedicated, unchecked), unchecked
     dedicated_devices = small.replica_devices if is_dedicated else 0
     return small.replace(backend="vllm", dedicated_devices=dedicated_devices), unchecked
 
 
 def _wants_vllm(recipe: Recipe, machine: Machine) -> bool:
     if recipe.generation.backend == "auto":
-        return machine.has_gpus or recipe.cluster.device == "cuda"
+        return machine.has_gpus or recipe.cluster.device == "cuda" or recipe.generation.speculation == "mtp"
     return recipe.generation.backend == "vllm"
 
 
@@ -75,8 +76,11 @@ def _obstacle_to_cpu_vllm(recipe: Recipe, engine_ranks: int, replica_ranks: int)
     return None
 
 
-def _on_transformers(generation: Generation, is_dedicated: bool) -> Generation:
+def _on_transformers(recipe: Recipe, generation: Generation, is_dedicated: bool, unchecked: list[str]) -> Generation:
     """Its replica is one device."""
+    if generation.speculation and not drafts_on_transformers(recipe):
+        generation = generation.replace(speculation=None)
+        unchecked.append("generation.speculation")
     return generation.replace(
         backend="transformers",
         dedicated_devices=1 if is_dedicated else 0,

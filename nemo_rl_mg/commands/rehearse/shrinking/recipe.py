@@ -34,7 +34,7 @@ def small_recipe(recipe: Recipe, folder: Path, machine: Machine = CPU) -> tuple[
         optimizer=recipe.optimizer.replace(
             lr=3e-3, schedule="constant", min_lr=0.0, warmup_steps=0, warmup_start_lr=0.0
         ),
-        train=_small_train(recipe, has_dedicated_devices=generation.dedicated_devices > 0),
+        train=_small_train(recipe),
         output=Output(dir=str(folder / "run"), rollouts="all", save_every=1, best_metric="validation/samples"),
         tracking=Tracking(),
     )
@@ -98,7 +98,7 @@ def _small_algorithm(recipe: Recipe) -> Algorithm:
     )
 
 
-def _small_train(recipe: Recipe, has_dedicated_devices: bool) -> Train:
+def _small_train(recipe: Recipe) -> Train:
     # SFT's loss is checked against the weights from before the step, which only its first update sees.
     updates = min(recipe.train.updates_per_step, 2) if recipe.generates else 1
     return recipe.train.replace(
@@ -106,7 +106,6 @@ def _small_train(recipe: Recipe, has_dedicated_devices: bool) -> Train:
         updates_per_step=updates,
         tokens_per_microbatch="auto",
         time_limit_minutes=None,
-        max_staleness=recipe.train.max_staleness if has_dedicated_devices else 0,
     )
 
 
