@@ -13,6 +13,8 @@ PR_SET_CHILD_SUBREAPER = 36
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 
+JOB_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)  # which Slurm and Kubernetes may send to every process of a job
+
 
 def die_with_parent() -> None:
     """The kernel sees to it, so it works on a process that is stopped, or stuck outside Python."""
@@ -24,6 +26,24 @@ def adopt_orphans() -> None:
     """A descendant whose parent ends becomes this process's child, even if it has a session of its own."""
     libc = ctypes.CDLL(None)
     libc.prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+@contextmanager
+def job_signals_blocked() -> Iterator[None]:
+    """Processes that start inside never get them, and nor do their descendants. So they last until the run has saved.
+
+    They inherit the block. To ignore the signals would not do, since Ray's processes install handlers of their own.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock_signals() -> None:
+    """For a user's program, which expects `terminate` and `timeout` to work on its own children."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def allow_many_files() -> None:

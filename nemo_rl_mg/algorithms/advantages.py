@@ -3,6 +3,8 @@
 As in `Batch`, there are S sequences and R response tokens.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,6 +17,8 @@ from nemo_rl_mg.config.algorithm import Algorithm
 from nemo_rl_mg.errors import InputError
 
 EPSILON = 1e-6
+RELATIVE_ROUNDING = 1e-6  # about ten steps of float32, in which many rewards are computed
+LARGEST_ROUNDING = 1e-3  # so that very large rewards may still differ by 1
 
 
 def with_advantages(batch: Batch, recipe: ResolvedRecipe) -> Batch:
@@ -76,12 +80,35 @@ def overlong_penalties(batch: Batch, recipe: ResolvedRecipe) -> Tensor | float:
 def group_advantages(rewards: Tensor, groups: Tensor, algorithm: Algorithm) -> Tensor:
     """[S] -> [S]: GRPO's advantage, or RLOO's with `leave_one_out`."""
     mean, std = group_baselines(rewards, groups, algorithm.leave_one_out)
+    centred = rewards - mean
+    noise = rounding(_group_maxima(rewards.abs(), groups))
+    agrees = std <= noise
+    centred = centred.where(~agrees | (centred.abs() > noise), 0)
     if not algorithm.divide_by_std:
-        return rewards - mean
-    # Left out of a group whose others all agree, a sample has a deviation of 0 but may differ from the mean.
+        return centred
+    # Left out of a group whose others all agree, a sample has no deviation but may differ from the mean.
     # Dividing by EPSILON would multiply that difference by a million.
-    scale = torch.where(std > 0, std + EPSILON, 1)
-    return (rewards - mean) / scale
+    return centred / torch.where(agrees, 1, std + EPSILON)
+
+
+def rounding(largest: Tensor) -> Tensor:
+    """How far rewards up to this size may differ and still count as equal, as 0.1 + 0.6 and 0.7 do."""
+    return (RELATIVE_ROUNDING * largest).clamp(max=LARGEST_ROUNDING)
+
+
+def are_equal(rewards: Sequence[float]) -> bool:
+    """But for rounding."""
+    if not rewards:
+        return True
+    values = torch.tensor(rewards, dtype=torch.float64)
+    return bool(values.max() - values.min() <= rounding(values.abs().max()))
+
+
+def _group_maxima(values: Tensor, groups: Tensor) -> Tensor:
+    """[S] -> [S], of values that are not negative."""
+    names, group_of_sample = groups.unique(return_inverse=True)
+    maxima = values.new_zeros(len(names)).scatter_reduce_(0, group_of_sample, values, "amax")
+    return maxima[group_of_sample]
 
 
 def group_baselines(rewards: Tensor, groups: Tensor, leave_one_out: bool) -> tuple[Tensor, Tensor]:
@@ -169,10 +196,11 @@ def discounted_sums(values: Tensor, batch: Batch, discount: float) -> Tensor:
 
 
 def whiten(values: Tensor) -> Tensor:
-    """To a mean of 0 and a standard deviation of 1."""
-    offsets = values - values.median()  # so that equal values give exactly 0
-    std = offsets.std().nan_to_num()  # that of a single value is NaN
-    return (offsets - offsets.mean()) / (std + EPSILON)
+    """To a mean of 0 and a standard deviation of 1. Values that differ only by rounding all give 0."""
+    offsets = values - values.median()  # which keeps the digits in which large values differ
+    if offsets.abs().max() <= rounding(values.abs().max()):
+        return torch.zeros_like(values)
+    return (offsets - offsets.mean()) / (offsets.std() + EPSILON)
 
 
 def _custom_advantages(reference: str, batch: Batch) -> Tensor:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from nemo_rl_mg.processes import job_signals_blocked
+
 REAL_HOME = "NEMO_RL_MG_HOME"  # from which a worker gets it back
 # Despite its name, this keeps Ray on loopback. Otherwise it finds its address by way of a public DNS server's.
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -46,5 +48,15 @@ def start(scratch: Path, **options: Any) -> None:
     if not tokens.has_token(ignore_auth_mode=True):  # Ray would leave a new one in the user's HOME
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
         tokens.reset_cache()
-    with on_loopback(), patch.dict(os.environ, daemon_environment(scratch)):
+    with on_loopback(), patch.dict(os.environ, daemon_environment(scratch)), job_signals_blocked():
         ray.init("local", include_dashboard=False, _temp_dir=str(scratch), **options)
+    _shut_down_without_sigterm()
+
+
+def _shut_down_without_sigterm() -> None:
+    """The daemons don't get it, and `ray.shutdown` would wait a second for each before it kills them."""
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    kill = node.kill_all_processes
+    node.kill_all_processes = lambda **options: kill(**options | {"allow_graceful": False})

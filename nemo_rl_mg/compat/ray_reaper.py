@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -54,6 +55,8 @@ def _kill_users(folder: Path) -> int:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # which a scheduler may send to every process of the job
+        signal.signal(number, signal.SIG_IGN)
     # Slurm's proctrack/linuxproc signals all of a task's descendants, but not Ray's daemons, which are orphans.
     # To outlive the task, this must be an orphan too.
     if os.fork():

@@ -26,6 +26,7 @@ Values = dict[str, Any]
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
 CODE_KEYS = ("reward", "reward.function", "environment.name", "agent.name", "algorithm.advantage", "algorithm.loss")
 PATH_KEYS = ("model.name", "critic.model.name", "teacher.model.name", "data.train", "data.validation", *CODE_KEYS)
+PATH_KEYS += ("train.start_from", "train.from_rollouts")
 
 
 def bundled_recipes() -> dict[str, Path]:

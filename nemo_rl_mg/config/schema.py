@@ -370,6 +370,10 @@ class Train(Section):
     """Save and stop in time for this, counted from the command's start. In a Slurm job, its own limit holds too."""
     seed: Whole = 0
     """Decides the order of the prompts and every sample."""
+    start_from: Text | None = None
+    """Another run's checkpoint, whose weights this run starts with. The optimizer and the steps start afresh."""
+    from_rollouts: Text | None = None
+    """Train on saved rollouts, with no generator: a run directory for each step's own, or one file for every step."""
 
 
 class Output(Section):

@@ -64,7 +64,7 @@ class _Group:
 
 
 class Balancer:
-    """Only on the pool's event loop. Until it is given a `capacity`, every request goes at once to its group's engine."""
+    """Only on the pool's event loop. Until it has a `capacity`, every request goes at once to its group's engine."""
 
     def __init__(self, engines: list[Complete]) -> None:
         self.capacity: Capacity | None = None

@@ -101,7 +101,7 @@ class DecodeBatch:
         self._keep_rows(np.flatnonzero(is_kept).tolist())
 
     def _extend(self, row: Row, sampled: list[tuple[int, float, np.ndarray | None]]) -> Completion | None:
-        """A token that was sampled after a drafted one counts only if that one is what had been sampled in its place."""
+        """A token that was sampled after a drafted one counts only if that one had been sampled in its place too."""
         row.steps += 1
         for (token, logprob, kept_set), drafted in itertools.zip_longest(sampled, row.draft):
             row.ids.append(token)

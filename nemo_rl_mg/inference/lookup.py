@@ -1,8 +1,8 @@
 """`generation.speculation: lookup`: drafts what has followed the same tokens before.
 
 It looks in a request's prompt, in every response to that prompt so far, and in those of earlier steps. How often each
-kind of guess comes true is counted on all sampled tokens, drafted or not, and a guess is drafted only while it is likely
-enough to pay for checking it.
+kind of guess comes true is counted on all sampled tokens, drafted or not, and a guess is drafted only while it is
+likely enough to pay for checking it.
 
 Nothing here reads a clock or a random number, since all of an engine's ranks must draft the same.
 """
@@ -19,7 +19,7 @@ MATCH_LENGTHS = (8, 5, 3, 2, 1)  # that are looked for, the longest first
 LONGEST_MATCH = MATCH_LENGTHS[0]
 INDEXED_PROMPT_TOKENS = 2048  # at its end
 REMEMBERED_GUESSES = 1000  # of each kind, so that the counts follow a policy as it changes
-# How many tokens' arithmetic takes as long as a step's reading of the weights. The GPU's is an H100's, by its data sheet.
+# How many tokens' arithmetic takes as long as a step's reading of the weights. The GPU's is predicted for an H100.
 TOKENS_PER_READ = {"cpu": 24, "cuda": 300}
 LEAST_USEFUL_GAIN = 0.2  # with so many rows that no draft could save this share of its tokens' cost, none is looked for
 

@@ -103,7 +103,7 @@ class ResponseCache:
 
 
 class PromptCache(DynamicCache):
-    """Takes one prefill of the prompts, then `keep_rows`, and then one token a row at a time, or what it is to `expect`.
+    """Takes one prefill of the prompts, then `keep_rows`, and then one token a row, or what it is to `expect`.
 
     Recurrent layers keep their state as usual.
     """

@@ -55,7 +55,7 @@ class LookupProposer:
     def propose(
         self, sampled: list[list[int]], lengths: np.ndarray, tokens: np.ndarray, **_: object
     ) -> list[list[int]]:
-        """A row of the runner's batch has sampled nothing while it is in its prefill. `tokens` has each one's so far."""
+        """A row of the runner's batch samples nothing during its prefill. `tokens` has each one's so far."""
         rows = {}
         for row, internal_id in enumerate(self.runner.input_batch.req_ids[: len(sampled)]):
             if sampled[row] and internal_id in self._requests:

@@ -171,14 +171,20 @@ class Policy:
         """Raises what has gone wrong in the background."""
         self.workers.call(lambda worker: worker.finish_save(wait), may_stall=True)
 
-    def load(self, folder: Folder) -> None:
-        """What `save` wrote. If it is damaged, nothing changes."""
+    def load(self, folder: Folder, *, weights_only: bool = False) -> None:
+        """What `save` wrote. If it is damaged, nothing changes.
+
+        With `weights_only`, the optimizer starts afresh, and these weights become the reference.
+        """
         path = Path(folder).absolute()
         ranks = len(self.workers)
         wait(run_in(self.workers.processes, lambda rank: manifest.verify(path, rank, ranks)), may_stall=True)
         self.changes += 1
         with self.on_device():
-            self.workers.call(lambda worker: worker.load(path), may_stall=True)
+            if weights_only:
+                self.workers.call(lambda worker: worker.start_from(path), may_stall=True)
+            else:
+                self.workers.call(lambda worker: worker.load(path), may_stall=True)
 
     def export(self, folder: Folder, *, replace: bool = False) -> None:
         """The weights as a Hugging Face folder, with the tokenizer."""

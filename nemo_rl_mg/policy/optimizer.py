@@ -127,6 +127,13 @@ class Optimizer:
             for group in part.param_groups:
                 group["step"] = steps
 
+    def forget_updates(self) -> None:
+        """Adam and the schedule start afresh, on the weights as they are."""
+        for part in self.parts:
+            _zero_moments(part)
+        self.set_adam_steps(0)
+        self.updates = 0
+
     def checkpoint_share(self) -> StateDict:
         """Views of this rank's share of a checkpoint, for a save to copy or a load to fill.
 
@@ -232,6 +239,10 @@ def _finalize_gradients(chunks: list[nn.Module], token_count: Tensor | None, **o
 def _allocate_moments(part: MegatronOptimizer) -> None:
     """Megatron makes room for them when it loads a state, but does not zero it."""
     part.load_state_dict(part.state_dict())
+    _zero_moments(part)
+
+
+def _zero_moments(part: MegatronOptimizer) -> None:
     for moments in part.optimizer.state.values():
         for moment in moments.values():
             moment.zero_()

@@ -15,6 +15,9 @@ class Reference:
     def __init__(self, optimizer: Optimizer, changing_buffers: list[Tensor]) -> None:
         self._parameters = optimizer.weights(trained=True) + changing_buffers
         self._waiting = HostCopy()
+        self.take_current_weights()
+
+    def take_current_weights(self) -> None:
         self._waiting.save(self._parameters)
 
     @contextmanager

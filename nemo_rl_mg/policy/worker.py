@@ -199,6 +199,13 @@ class PolicyWorker:
         checkpoint.load(folder, self.optimizer)
 
     @torch.no_grad()
+    def start_from(self, folder: Path) -> None:
+        self.load(folder)
+        self.optimizer.forget_updates()
+        if self._reference:
+            self._reference.take_current_weights()
+
+    @torch.no_grad()
     def _infer(self, batches: list[Batch], reference: bool, scoring: ScoringOptions) -> list[Output]:
         """Each micro-batch's output, on the last pipeline stage."""
         self.optimizer.finish_parameter_sync()

@@ -11,7 +11,7 @@ class Demonstrations:
         self._prompts_per_step = prompts_per_step
         self.position = position  # in the stream of prompts, where a resumed run starts
 
-    def take(self) -> StepSamples:
+    def take(self, step: int) -> StepSamples:
         samples = []
         dropped = 0
         for _ in range(self._prompts_per_step):

@@ -111,6 +111,7 @@ class Sample:
 class StepSamples:
     samples: list[Sample]
     metrics: dict[str, float]  # of how they were drawn
+    filtered: list[Sample] = field(default_factory=list)  # by dynamic sampling. Their failures still count.
 
 
 def to_batch(samples: list[Sample], version: int) -> Batch:

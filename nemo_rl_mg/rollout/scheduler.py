@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nemo_rl_mg.algorithms.advantages import are_equal
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.rollout.episodes import Episodes
@@ -59,9 +60,8 @@ class RolloutScheduler:
         self._prompts = prompts
         self._queue: deque[_StartedGroup] = deque()
         remembered = REMEMBERED_STEPS * recipe.train.prompts_per_step
-        self._recent: defaultdict[str | None, deque[_Ended]] = defaultdict(
-            lambda: deque(maxlen=remembered)
-        )  # by source
+        # By data source.
+        self._recent: defaultdict[str | None, deque[_Ended]] = defaultdict(lambda: deque(maxlen=remembered))
         self._groups_started = 0
         self._next_to_start = position
         self.position = position  # all before it has been trained on or dropped, so a resumed run starts here
@@ -87,7 +87,8 @@ class RolloutScheduler:
 
         groups = sorted(collected.chosen, key=lambda group: group[0].prompt.position)
         samples = [sample for group in groups for sample in group]
-        return StepSamples(samples, self._metrics(collected))
+        filtered = [sample for group in collected.filtered for sample in group]
+        return StepSamples(samples, self._metrics(collected), filtered)
 
     def _fill_queue(self, groups: int) -> None:
         while len(self._queue) < groups:
@@ -111,7 +112,7 @@ class RolloutScheduler:
         group = await self._wait_for(started)
         if group is None:
             collected.abandoned_groups += 1
-        elif self._algorithm.dynamic_sampling and _has_equal_rewards(group):
+        elif self._algorithm.dynamic_sampling and are_equal(_rewards(group)):  # then every advantage is zero
             collected.filtered.append(group)
         else:
             collected.chosen.append(group)
@@ -154,8 +155,3 @@ class RolloutScheduler:
 
 def _rewards(group: Group) -> list[float]:
     return [sample.reward for sample in group if sample.reward is not None]
-
-
-def _has_equal_rewards(group: Group) -> bool:
-    """Then every advantage is zero, and the group teaches nothing."""
-    return len(set(_rewards(group))) < 2

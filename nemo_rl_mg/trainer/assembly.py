@@ -13,15 +13,18 @@ from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.demonstrations import Demonstrations
 from nemo_rl_mg.rollout.episodes import Episodes
+from nemo_rl_mg.rollout.saved import SavedRollouts
 from nemo_rl_mg.rollout.scheduler import RolloutScheduler
 from nemo_rl_mg.tracking.terminal import Terminal
 from nemo_rl_mg.tracking.trackers import Trackers
 from nemo_rl_mg.trainer.agents import start_agents
+from nemo_rl_mg.trainer.diagnosis import Diagnosis
 from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.inputs import Inputs
 from nemo_rl_mg.trainer.models import Models, start_models
 from nemo_rl_mg.trainer.recording import Recorder
 from nemo_rl_mg.trainer.saving import Saver
+from nemo_rl_mg.trainer.starting import start_from
 from nemo_rl_mg.trainer.stopping import Stopping
 from nemo_rl_mg.trainer.timer import StepTimer
 from nemo_rl_mg.weight_sync.manager import WeightSyncManager, wait_until_ready
@@ -45,11 +48,12 @@ class Run:
     recipe: ResolvedRecipe
     inputs: Inputs
     models: Models
-    source: Rollouts | Demonstrations
+    source: Rollouts | Demonstrations | SavedRollouts
     timer: StepTimer
     recorder: Recorder
     saver: Saver
     stopping: Stopping
+    diagnosis: Diagnosis
 
 
 @contextmanager
@@ -68,7 +72,8 @@ def assemble(
         # Before the engines, so that it ends after them: their event loop runs the episodes.
         agents = exits.enter_context(start_agents(cluster, terminal))
         # Engines come before the models: vLLM starts only if its whole share of a device is free.
-        engines = exits.enter_context(start_engines(cluster, inputs.chat.stop_ids)) if recipe.generates else None
+        has_engines = recipe.generates and not recipe.train.from_rollouts
+        engines = exits.enter_context(start_engines(cluster, inputs.chat.stop_ids)) if has_engines else None
         for role, own_recipe in inputs.roles.items():
             begin_imports(cluster, own_recipe, role)
         if engines:
@@ -78,19 +83,23 @@ def assemble(
         loading_started = time.monotonic()
         models = exits.enter_context(start_models(cluster, inputs.roles, terminal))
         saver = exits.enter_context(Saver(recipe, directory, models, inputs.identity, stopping))
+        if inputs.start:
+            start_from(inputs.start, models, is_resumed=any(directory.checkpoints.newest_first()))
         saver.resume()
         directory.begin_at(saver.steps_done)
         trackers = exits.enter_context(Trackers(recipe))
         recorder = Recorder(recipe, directory, trackers, terminal, inputs.chat, models.policy)
         stopping.note("loading", time.monotonic() - loading_started)
 
-        source: Rollouts | Demonstrations
+        source: Rollouts | Demonstrations | SavedRollouts
         if engines:
             episodes = Episodes(recipe, inputs.chat, rewards, engines, longest_prompt(recipe), agents)
             scheduler = RolloutScheduler(recipe, episodes, inputs.train, saver.position)
             source = Rollouts(WeightSyncManager(models.policy, engines), episodes, scheduler)
+        elif recipe.train.from_rollouts:
+            source = SavedRollouts(recipe)
         else:
             source = Demonstrations(inputs.train, recipe.train.prompts_per_step, saver.position)
 
         with saver.saving_on_stop():
-            yield Run(recipe, inputs, models, source, StepTimer(), recorder, saver, stopping)
+            yield Run(recipe, inputs, models, source, StepTimer(), recorder, saver, stopping, Diagnosis(recipe))

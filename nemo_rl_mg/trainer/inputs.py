@@ -25,7 +25,10 @@ from nemo_rl_mg.models.source import Source
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
 from nemo_rl_mg.rollout.environment import Environment, load_environment, tools_of
 from nemo_rl_mg.rollout.replies import ReplyReader
+from nemo_rl_mg.rollout.saved import check_saved_rollouts
 from nemo_rl_mg.tracking.trackers import check_trackers
+from nemo_rl_mg.trainer.checkpoints import Checkpoint
+from nemo_rl_mg.trainer.starting import identity_of, read_start
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class Inputs:
     validation: list[Prompt]
     # What a checkpoint would lose its meaning without. Files count by their contents, so that they may move.
     identity: dict[str, Any]
+    start: Checkpoint | None = None  # of another run
 
 
 def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
@@ -62,9 +66,17 @@ def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
     validation = [] if validation_rows is None else validation_prompts(validation_rows, chat, recipe)
 
     prepare_models(roles, chat)
-    if recipe.generates:
+    identity = _identity(roles, train_rows)
+    start = None
+    if recipe.train.start_from:
+        start = read_start(recipe, identity)
+        identity["train.start_from"] = identity_of(start)
+    if recipe.train.from_rollouts:
+        check_saved_rollouts(recipe)
+        validation = []  # which would need a generator
+    elif recipe.generates:
         build_kernels(recipe)
-    return Inputs(roles, chat, train, validation, _identity(roles, train_rows))
+    return Inputs(roles, chat, train, validation, identity, start)
 
 
 def validation_prompts(rows: Dataset, chat: Chat, recipe: ResolvedRecipe) -> list[Prompt]:

@@ -1,18 +1,20 @@
 """The loop. docs/architecture.md has a picture of a step."""
 
+import logging
 from functools import partial
 
 from nemo_rl_mg.algorithms.advantages import with_advantages
 from nemo_rl_mg.algorithms.loss import policy_loss, value_loss
 from nemo_rl_mg.algorithms.updates import minibatches
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.errors import RunError
-from nemo_rl_mg.rollout.demonstrations import Demonstrations
+from nemo_rl_mg.errors import RunError, WorkerDied
 from nemo_rl_mg.rollout.samples import to_batch
 from nemo_rl_mg.trainer import summaries
-from nemo_rl_mg.trainer.assembly import Run
+from nemo_rl_mg.trainer.assembly import Rollouts, Run
 from nemo_rl_mg.trainer.summaries import Metrics
 from nemo_rl_mg.trainer.validation import is_validated, validate
+
+log = logging.getLogger(__name__)
 
 
 def run_steps(run: Run) -> None:
@@ -35,9 +37,9 @@ def run_step(run: Run, step: int) -> None:
     version = step - 1  # of the policy: the steps that it has been through
     timer.restart()
 
-    if isinstance(run.source, Demonstrations):
+    if not isinstance(run.source, Rollouts):
         with timer.phase("generation"):
-            drawn = run.source.take()
+            drawn = run.source.take(step)
     else:
         weight_sync = run.source.weight_sync
         with timer.phase("weight_sync"):
@@ -46,9 +48,10 @@ def run_step(run: Run, step: int) -> None:
         # engines go to sleep. With a staleness they keep later steps' groups, and dedicated ones go on with those.
         with timer.phase("generation"):
             drawn = weight_sync.generate(run.source.scheduler.take(step), interrupt=run.stopping.check)
+        run.stopping.check()  # a signal to every process also ends agents and rewards, whose samples would be missing
         drawn.metrics["generator_restarts"] = weight_sync.engines.restarts
         drawn.metrics["tokens_per_decode_step"] = summaries.tokens_per_decode_step(drawn.samples)
-    rewarded = summaries.usable(drawn.samples, recipe)
+    rewarded = summaries.usable(drawn.samples, recipe, drawn.filtered)
     batch = to_batch(rewarded, version)
 
     with timer.phase("logprobs"):
@@ -62,16 +65,32 @@ def run_step(run: Run, step: int) -> None:
 
     metrics = summaries.update_metrics(batch, updates, critic_updates)
     metrics |= drawn.metrics | summaries.sample_metrics(drawn.samples, rewarded)
+    metrics["failed_samples"] += len([sample for sample in drawn.filtered if sample.failure])
     run.recorder.record_samples(step, drawn.samples, batch)
     check_agreement(run, step, metrics)  # after the samples are written, since they are the evidence
 
-    validation = validate(run, step) if is_validated(run, step) else {}
+    run.diagnosis.observe(step, rewarded, batch)
+
+    validation = validate_before_save(run, step) if is_validated(run, step) else {}
 
     seconds = timer.totals()
     run.recorder.record_step(step, batch, metrics, validation, seconds)
     run.stopping.note("step", seconds["total_step_time"])
 
     run.saver.save_if_due(step, run.source.position, validation)
+
+
+def validate_before_save(run: Run, step: int) -> Metrics:
+    """A signal to every process ends the agents and rewards that are under way. That must not cost the step."""
+    try:
+        metrics = validate(run, step)
+        if not (run.stopping.is_signalled and metrics["validation/failed_samples"]):
+            return metrics
+    except RunError as error:
+        if isinstance(error, WorkerDied) or not run.stopping.is_signalled:
+            raise
+    log.warning("The signal cut the validation after step %d short, so it is left out.", step)
+    return {}
 
 
 def update_policy(run: Run, step: int, batch: Batch) -> list[Metrics]:

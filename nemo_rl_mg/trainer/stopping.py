@@ -44,6 +44,10 @@ class Stopping:
             earlier = signal.signal(number, self._on_signal)
             self._earlier_handlers.setdefault(number, earlier)
 
+    @property
+    def is_signalled(self) -> bool:
+        return self._signal is not None
+
     def note(self, work: Work, seconds: float) -> None:
         """Time is kept back for the longest that each kind of work has taken."""
         self._longest[work] = max(seconds, self._longest.get(work, 0))

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from nemo_rl_mg.algorithms import mismatch
@@ -32,18 +32,22 @@ def prefixed(prefix: str, metrics: Metrics) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def usable(samples: list[Sample], recipe: ResolvedRecipe) -> list[Sample]:
-    """Those that have a reward, if the recipe gives any. Too many failures end the run."""
+def usable(samples: list[Sample], recipe: ResolvedRecipe, filtered: Sequence[Sample] = ()) -> list[Sample]:
+    """Those that have a reward, if the recipe gives any. Too many failures end the run.
+
+    Those that dynamic sampling has `filtered` count too, since a group whose rewards failed looks like a uniform one.
+    """
     if not samples:
         raise RunError("No episode ended.")
     if not recipe.has_rewards:
         return samples
     rewarded = [sample for sample in samples if sample.reward is not None]
-    failures = [sample.failure for sample in samples if sample.failure]
+    drawn = [*samples, *filtered]
+    failures = [sample.failure for sample in drawn if sample.failure]
     if failures:
-        if not rewarded or len(failures) > recipe.scoring.max_failure_share * len(samples):
-            raise RunError(f"{len(failures)} of {len(samples)} samples could not be scored. {failures[0].strip()}")
-        log.warning("%d of %d samples are left out. %s", len(failures), len(samples), without_traceback(failures[0]))
+        if not rewarded or len(failures) > recipe.scoring.max_failure_share * len(drawn):
+            raise RunError(f"{len(failures)} of {len(drawn)} samples could not be scored. {failures[0].strip()}")
+        log.warning("%d of %d samples are left out. %s", len(failures), len(drawn), without_traceback(failures[0]))
     if not rewarded:
         raise RunError(f"The reward gave None for all {len(samples)} samples.")
     return rewarded

@@ -51,6 +51,8 @@ def _run_to_the_end(recipe: ResolvedRecipe, directory: RunDirectory, terminal: T
                 run_steps(run)
             break
         except WorkerDied as error:
+            if stopping.is_signalled:  # to start again would only stop at once, as if the run had saved
+                raise WorkerDied(with_remedy(error, "So the run stops without a new checkpoint.")) from error
             if restarts == recipe.cluster.max_restarts:
                 raise
             log.warning("%s", with_remedy(error, "Starting again from the last checkpoint."))

@@ -116,6 +116,19 @@ def test_advantages_do_not_explode_from_rounding(rewards, leave_one_out):
     assert advantages.tolist() == pytest.approx(wanted, rel=1e-6, abs=0)
 
 
+@pytest.mark.parametrize("scale", [1, 100])
+def test_rewards_that_differ_only_by_rounding_count_as_equal(scale):
+    rounded = (scale * torch.tensor([0.1, 0.7, 0.1, 0.7]) + scale * torch.tensor([0.6, 0, 0.6, 0])).tolist()
+    rounded[1] = torch.tensor(rounded[0]).nextafter(torch.tensor(0.0)).item()
+    for algorithm in ({}, {"leave_one_out": True}, {"divide_by_std": False}, {"advantage": "return"}):
+        batch = batch_of([1] * 4, [3] * 4, rounded)
+        assert not with_advantages(batch, recipe_with(**algorithm))["advantages"].any()
+    for others in (rounded, [0.1 + 0.2 - 0.3, 0, 0, 0]):
+        batch = batch_of([1] * 5, [3] * 5, [*others, -1])
+        advantages = with_advantages(batch, recipe_with(leave_one_out=True))["advantages"]
+        assert advantages[-1].item() == pytest.approx(-1 - others[0], rel=1e-5)
+
+
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.sampled_from([0, 0.5, 1]))
 def test_a_return_stays_inside_its_sequence(lengths, discount):
     batch = batch_of(lengths)

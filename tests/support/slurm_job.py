@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -62,13 +63,15 @@ class Job:
         done = len(runs.steps_of(self.run))
         self.wait_until(lambda: len(runs.steps_of(self.run)) > done)
 
-    def process(self, node, is_wanted):
+    def processes(self, node):
         for process in psutil.process_iter(["environ", "name", "cmdline"]):
             environment = process.info["environ"] or {}
             place = environment.get("SLURM_JOB_ID"), environment.get("SLURM_STEP_ID"), environment.get("SLURM_NODEID")
-            if place == (self.number, "0", str(node)) and is_wanted(process.info):
-                return process
-        raise AssertionError(f"Node {node} has no such process.")
+            if place == (self.number, "0", str(node)):
+                yield process
+
+    def process(self, node, is_wanted):
+        return next(process for process in self.processes(node) if is_wanted(process.info))
 
 
 def submit(folder, model, steps, save_every=1000, **slurm):
@@ -128,6 +131,30 @@ def signals(folder, model):
     subprocess.run(["scancel", job.number], check=True)
 
 
+def every_process(folder, model):
+    """As from a Slurm that tracks processes by cgroup, and so reaches Ray's on every node too."""
+    os.environ["SPT_NOENV"] = "1"  # or a worker's new title hides its environment
+    job = submit(folder, model, steps=1000)
+    job.wait_for_step()
+    processes = [*job.processes(0), *job.processes(1)]
+    assert [process.info["name"] for process in processes].count("raylet") == 2
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    job.wait_until(lambda: job.field("%T") == "PENDING")
+    step = int(re.search(r"Stopped by SIGTERM after step (\d+)", job.log)[1])
+    assert step > 0 and (job.run / f"checkpoints/step_{step:06}/state.json").exists(), job.log
+    wait_for_ray_to_go()
+
+    # Cancelled, as at a pre-emption: the job's script and srun get SIGTERM too.
+    job.wait_for_step()
+    subprocess.run(["scancel", job.number], check=True)
+    job.wait_for_end(120)
+    step = len(runs.steps_of(job.run))
+    assert (job.run / f"checkpoints/step_{step:06}/state.json").exists(), job.log
+    wait_for_ray_to_go()
+
+
 def early_signal(folder, model):
     """While the second node starts Ray, there is nothing to save or to requeue for."""
     job = submit(folder, model, steps=1000)
@@ -170,7 +197,9 @@ def time_limit(folder, model):
 
 if __name__ == "__main__":
     work = Path(sys.argv[1])
-    checks = {check.__name__: check for check in (resources, signals, early_signal, failures, time_limit)}
+    checks = {
+        check.__name__: check for check in (resources, signals, every_process, early_signal, failures, time_limit)
+    }
     small_model = save_model(work / "model", "llama")
     for chosen in sys.argv[2:] or checks:
         checks[chosen](work / chosen, small_model)

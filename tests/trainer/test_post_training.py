@@ -41,7 +41,7 @@ def demonstrate(tmp_path):
         values = {"model": {"name": str(tmp_path / "model")}, "data": {"train": str(tmp_path / "rows.jsonl")}}
         recipe = resolve(load_recipe(values, ["algorithm.name=sft", "generation.max_new_tokens=32", *overrides]))
         inputs = read_inputs(recipe)
-        batch = to_batch(Demonstrations(inputs.train, 1, 0).take().samples, 0)
+        batch = to_batch(Demonstrations(inputs.train, 1, 0).take(1).samples, 0)
         texts = map(inputs.chat.tokenizer.decode, batch.tokens.tolist())
         marked = (f"[{text}]" if trained else text for text, trained in zip(texts, batch.is_response, strict=True))
         return "".join(marked).replace("][", "")

@@ -106,6 +106,73 @@ def test_a_run_that_is_killed_damaged_and_stopped_ends_bit_for_bit_the_same(smal
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_every_process_saves_the_step_under_way(small_model, tmp_path, alone, number):
+    recipe = write_recipe(tmp_path, small_model("qwen3_moe"))
+    (tmp_path / "hold-4").touch()
+    with runs.Running(recipe, ("output.save_every=100",)) as running:
+        runs.wait_until(lambda: "Held" in running.output)
+        for process in running.processes():
+            process.send_signal(number)
+        time.sleep(3)  # for any that would die of it
+        (tmp_path / "hold-4").unlink()
+        running.finish(75)
+    runs.train(recipe)
+    assert resumed_steps(running.run) == [4]
+    assert_same_run(running.run, alone)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_thirty_steps_of_smollm2_on_two_threads_repeat_bit_for_bit(tmp_path):
+    settings = ["quickstart", "data.validation=null", "output.keep_last=1", "train.prompts_per_step=2"]
+    (tmp_path / "varied.py").write_text(
+        "def score(completion_ids):\n    return [sum(ids) % 7 for ids in completion_ids]"
+    )
+    settings += [f"reward={tmp_path}/varied.py:score", "generation.max_new_tokens=4"]  # so that no group is idle
+    for name, stops in (("alone", [30]), ("resumed", [15, 30])):
+        for steps in stops:
+            runs.command("train", *settings, f"output.dir={tmp_path / name}", f"train.steps={steps}")
+    assert len(os.sched_getaffinity(0)) > 1 and resumed_steps(tmp_path / "resumed") == [15]
+    assert all(row["train/grad_norm"] > 0 for row in runs.steps_of(tmp_path / "alone"))
+    ours, wanted = (oracle.read_weights(tmp_path / name / "hf") for name in ("resumed", "alone"))
+    torch.testing.assert_close(ours, wanted, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_saved_rollouts_make_the_same_updates_with_no_generator(small_model, tmp_path, alone):
+    recipe = write_recipe(tmp_path, small_model("qwen3_moe"))
+    again = runs.train(recipe, f"train.from_rollouts={alone}")
+    assert not (tmp_path / "run/logs/generator-0.log").exists()
+    for ours, theirs in zip(again, runs.steps_of(alone), strict=True):
+        for name in ("train/loss", "train/grad_norm", "train/reward", "train/token_mult_prob_error"):
+            assert ours[name] == theirs[name]
+    torch.testing.assert_close(oracle.read_weights(tmp_path / "run/hf"), oracle.read_weights(alone / "hf"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [(), ("cluster.devices_per_node=2", "parallel.fully_sharded=true")])
+def test_a_run_from_a_checkpoint_is_one_from_its_export(small_model, tmp_path, alone, layout):
+    """So its optimizer and schedule are new, and its reference is those weights, after a resume too."""
+    other = ("train.seed=5", "train.steps=3", "train.updates_per_step=1", "optimizer.schedule=constant", *layout)
+    exported = write_recipe(tmp_path / "exported", alone / "hf")
+    runs.train(exported, *other)
+    recipe = write_recipe(tmp_path / "started", small_model("qwen3_moe"))
+    start = f"train.start_from={alone}/checkpoints/step_000006"
+    runs.train(recipe, *other, start, "train.steps=2")
+    runs.train(recipe, *other, start)
+    assert resumed_steps(recipe.parent / "run") == [2]
+    assert lasting(recipe.parent / "run") == lasting(exported.parent / "run")
+
+    for change, message in (
+        ("train.start_from=null", "train.start_from is not what"),
+        (f"train.start_from={alone}", "newest is"),
+        (f"model.name={small_model('llama')}", "the checkpoint's is"),
+    ):
+        assert message in runs.command("train", recipe, *other, start, change, status=2).stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("step", range(1, 7))
 def test_a_run_goes_on_from_every_step(alone, tmp_path, step):
     run = shutil.copytree(

@@ -13,6 +13,7 @@ import psutil
 from nemo_rl_mg.commands.submit.watchdog import watchdog
 from nemo_rl_mg.compat import ray_loopback, ray_reaper
 from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.processes import job_signals_blocked
 
 RAY_DAEMONS = ("raylet", "gcs_server")
 SHOWN_LOG_CHARACTERS = 2000
@@ -27,7 +28,7 @@ def ray_node(own_address: str, head: str | None = None) -> Iterator[str]:
             environment |= ray_loopback.LOOPBACK
         command = _start_command(own_address, head, scratch)
         log_file = scratch / "start.log"
-        with log_file.open("w") as log:
+        with log_file.open("w") as log, job_signals_blocked():
             # In a session of its own, since Slurm's proctrack/pgid signals our whole process group.
             started = subprocess.run(
                 command, env=environment, stdout=log, stderr=log, start_new_session=True, check=False

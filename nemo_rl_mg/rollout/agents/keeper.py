@@ -19,7 +19,7 @@ from typing import NoReturn
 
 import psutil
 
-from nemo_rl_mg.processes import adopt_orphans, die_with_parent
+from nemo_rl_mg.processes import adopt_orphans, die_with_parent, unblock_signals
 from nemo_rl_mg.rollout.agents import program
 from nemo_rl_mg.rollout.agents.jobs import Job, Result
 
@@ -51,6 +51,7 @@ def _be_the_agent(job: Job, functions: dict[str, program.AgentFunction], folder:
     status = 1
     try:
         die_with_parent()
+        unblock_signals()
         os.setpgid(0, 0)  # so that a signal to its own group spares the keeper
         with (folder / "output").open("ab") as output:
             os.dup2(output.fileno(), sys.stdout.fileno())
