@@ -27,6 +27,7 @@ from torch import Tensor
 
 from nemo_rl_mg.kernels import filters, sparse
 from nemo_rl_mg.kernels.logits import Logits
+from nemo_rl_mg.kernels.memory import send
 from nemo_rl_mg.kernels.passes import Cut, Passes
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.kernels.sparse import Entries
@@ -34,6 +35,7 @@ from nemo_rl_mg.scores import Scores
 
 # A top-p set is listed if it is this much smaller than the vocabulary. A larger one is found again from its cut.
 SPARSITY = 128
+NEGLIGIBLE = -1e4  # a shifted logit whose exp is 0. Unlike −inf, it can be multiplied by that.
 
 LogitsAt = Callable[[Tensor, Tensor], Entries]  # from rows and columns
 
@@ -108,7 +110,7 @@ class Chunk:
         dense_moments = hidden.new_zeros(2, len(hidden), dtype=torch.float32)
         if kept_ids is not None:
             rows, columns, _ = self.ids_on_this_rank(kept_ids)
-            listed = logits_at(rows, columns)
+            listed = logits_at(send(rows, hidden.device), send(columns, hidden.device))
         elif request.top_k is not None:
             listed = filters.top_k_set(
                 logits, self.max_logit, request.scale, request.top_k, request.top_p, request.ranks
@@ -154,7 +156,8 @@ class Chunk:
 
     def shifted_listed(self) -> Tensor:
         """u of each listed entry, in float64."""
-        return (self.listed.values.double() - self.kept_max_logit[self.listed.rows]) * self.request.scale
+        shifted = (self.listed.values.double() - self.kept_max_logit[self.listed.rows]) * self.request.scale
+        return shifted.clamp(min=NEGLIGIBLE)
 
     def _moments(self, logits: Logits, cut: Cut | None) -> Tensor:
         request = self.request
@@ -171,7 +174,7 @@ class Chunk:
         self.owns_target = self.targets.columns == columns
 
     def _dropped_targets(self, listed: Entries, targets: Tensor) -> Entries:
-        """This rank's targets that are not in the kept set."""
+        """This rank's targets that are not in the kept set. The others get −inf, and so count for nothing."""
         if self.is_dense and self.cut is None:
             return self.targets.empty()
         if self.cut is not None:
@@ -180,7 +183,7 @@ class Chunk:
             is_target = listed.columns + self.request.first_id == targets[listed.rows]
             times_listed = listed.row_sums(is_target.float(), len(targets))
             is_dropped = times_listed[self.targets.rows] == 0
-        return self.targets.where(self.owns_target & is_dropped)
+        return self.targets._replace(values=self.targets.values.where(self.owns_target & is_dropped, -torch.inf))
 
     def _score_targets(self, dense_moments: Tensor, dropped_targets: Entries) -> Scores:
         """Sum the dense and the listed part over the ranks, in one collective, and apply the formulas at the top."""
@@ -192,7 +195,7 @@ class Chunk:
             dense_moments[0] + self.listed.row_sums(exps, tokens),
             dense_moments[1] + self.listed.row_sums(exps * shifted, tokens),
             self.targets.row_sums(self.targets.values * self.owns_target, tokens),
-            dropped_targets.row_sums(torch.ones_like(dropped_targets.values), tokens),
+            dropped_targets.row_sums(dropped_targets.values.isfinite().float(), tokens),
         ]
         sum_exp, weighted_sum, target_logit, times_dropped = request.ranks.sum(torch.stack(local_sums))
         self.kept_sum_exp = sum_exp

@@ -10,6 +10,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nemo_rl_mg.kernels.logits import Logits
 from nemo_rl_mg.kernels.passes import Cut
@@ -17,6 +18,7 @@ from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.kernels.sparse import Entries
 
 CANDIDATES_AT_ONCE = 1 << 22
+BLOCKS_SENT = 256  # by each rank, of its largest block maxima
 DIGIT_BITS = 8
 DIGITS = 1 << DIGIT_BITS
 
@@ -62,6 +64,7 @@ def top_p_cut(
     floor_exp = 0.99 * (1 - p) * sum_exp / vocab_size
     floor = (max_logit + floor_exp.log() / scale).float()
     floor = floor.nextafter(max_logit.new_tensor(-torch.inf))
+    floor = floor.maximum(_floor_from_blocks(logits, max_logit, scale, p * sum_exp, ranks))
 
     # Each piece has collectives, so all ranks cut the rows alike, by the one with the most candidates.
     most_candidates = int(ranks.max(logits.count(floor)))
@@ -79,6 +82,18 @@ def top_p_cut(
         threshold = ranks.max(tied.row_maxima(len(wanted)))  # some ranks may have none of the ties
         cuts.append(_cut_ties(tied, threshold, shortfall / _exp(threshold, max_logit[rows], scale), ranks))
     return Cut(torch.cat([cut.value for cut in cuts]), torch.cat([cut.column for cut in cuts]))
+
+
+def _floor_from_blocks(logits: Logits, max_logit: Tensor, scale: float, wanted: Tensor, ranks: Ranks) -> Tensor:
+    """[T]: a logit that the threshold can't lie below, or −inf. Of a peaked distribution, few other logits reach it.
+
+    The blocks' maxima are some of the logits. If those down to a value already hold what is `wanted`, so do all.
+    """
+    maxima = F.pad(logits.block_maxima.float(), (0, BLOCKS_SENT), value=-torch.inf)  # ranks' widths may differ
+    largest = ranks.gather(maxima.topk(BLOCKS_SENT, sorted=False).values, 1).sort(descending=True).values
+    held = _exp(largest, max_logit[:, None], scale).cumsum(1)
+    is_enough = held >= 1.001 * wanted[:, None]  # the margin covers rounding
+    return largest.where(is_enough, -torch.inf).amax(1)
 
 
 def _radix_select(entries: Entries, exps: Tensor, wanted: Tensor, bits: int, ranks: Ranks) -> tuple[Entries, Tensor]:

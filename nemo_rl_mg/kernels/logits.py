@@ -18,6 +18,7 @@ from nemo_rl_mg.kernels.memory import new_large
 from nemo_rl_mg.kernels.sparse import Entries
 
 BLOCK = 64
+MOST_OPENED_SHARE = 1 / 8  # of the blocks, for a count. Beyond it, a pass over all is cheaper than a copy of those.
 
 
 def new_buffer(tokens: int, weight: Tensor) -> Tensor:
@@ -62,7 +63,10 @@ class Logits:
 
     def count(self, floor: Tensor) -> Tensor:
         """How many logits reach their row's floor, in all rows together."""
-        return (self.values >= floor[:, None]).count_nonzero()
+        rows, blocks = (self.block_maxima >= floor[:, None]).nonzero().unbind(1)
+        if len(rows) > MOST_OPENED_SHARE * self.block_maxima.numel():
+            return (self.values >= floor[:, None]).count_nonzero()
+        return (self._open_blocks(rows, blocks) >= floor[rows, None]).count_nonzero()
 
     def at_least(self, floor: Tensor, start: int = 0) -> Entries:
         """The logits that reach their row's floor, in order, in len(floor) rows that are counted from `start`."""

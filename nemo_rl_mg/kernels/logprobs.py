@@ -15,7 +15,7 @@ from nemo_rl_mg.kernels.checks import check_ids, check_sampling, check_shapes
 from nemo_rl_mg.kernels.choice import passes_for
 from nemo_rl_mg.kernels.chunk import Chunk, Request
 from nemo_rl_mg.kernels.logits import new_buffer
-from nemo_rl_mg.kernels.memory import new_large
+from nemo_rl_mg.kernels.memory import new_large, send
 from nemo_rl_mg.kernels.ranks import Ranks
 from nemo_rl_mg.scores import Scores
 
@@ -45,7 +45,8 @@ def token_logprobs(
     Rows from `vocab_size` on are padding. With `sequence_parallel`, `hidden` is this rank's T / TP tokens.
     `unfiltered`, `entropy` and `top_logprobs` ask for those fields of the result. `float32` multiplies in float32.
     With `top_ids` [T, k], `top_logprobs` are of those, and not of the likeliest.
-    `kept_ids` [T, K], padded with −1, replaces the filter for each token that has any.
+    `kept_ids` [T, K], padded with −1, replaces the filter for each token that has any. Left on the host, it
+    spares a GPU every wait, since the host then knows the sets' sizes.
     """
     ranks = Ranks(group)
     weight_rows = len(weight) * ranks.size
@@ -94,9 +95,10 @@ def token_logprobs(
     #     recorded_first   1 3 0 2
     #     original_order   2 0 3 1
     recorded_first = (~is_recorded).argsort(stable=True)
-    original_order = recorded_first.argsort()
-    recorded = score(is_recorded, kept_ids[is_recorded])
-    filtered = score(~is_recorded, None)
+    original_order = send(recorded_first.argsort(), hidden.device)
+    recorded_rows, filtered_rows = send(recorded_first, hidden.device).tensor_split([int(is_recorded.sum())])
+    recorded = score(recorded_rows, kept_ids[is_recorded])
+    filtered = score(filtered_rows, None)
     return recorded.map(lambda *parts: torch.cat(parts)[original_order], filtered)
 
 

@@ -85,14 +85,20 @@ def add_products(total: Tensor, destinations: Tensor, table: Tensor, sources: Te
     `embedding_bag` sums the weighted rows of each destination, so that each is then added to once:
 
         sorted destinations   2 2 2 5 8 8
-        touched               2     5 8
-        bag_starts            0     3 4
+        bag_of_entry          0 0 0 1 2 2
+        bag_starts            0     3 4     6 6 6
+        touched               2     5 8     3 4 5
+
+    Counting the destinations would stall a GPU. So there are spare bags, which are empty, and add 0 to any row.
     """
-    if not len(destinations):
+    entry_count = len(destinations)
+    if not entry_count:
         return
     destinations, order = destinations.sort(stable=True)
-    touched, counts = destinations.unique_consecutive(return_counts=True)
-    bag_starts = counts.cumsum(0) - counts
+    bag_of_entry = (destinations.diff(prepend=destinations[:1]) != 0).cumsum(0)
+    bags = torch.arange(min(entry_count, len(total)), device=total.device)
+    bag_starts = torch.searchsorted(bag_of_entry, bags)
+    touched = destinations[bag_starts.clamp(max=entry_count - 1)].where(bag_starts < entry_count, bags)
     factors = factors[order].to(table.dtype)
     sums = F.embedding_bag(sources[order], table, bag_starts, mode="sum", per_sample_weights=factors)
     total.index_add_(0, touched, sums)

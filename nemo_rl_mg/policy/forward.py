@@ -108,8 +108,8 @@ def _output_of(
 def _score(microbatch: Microbatch, scoring: ScoringOptions, hidden: Tensor, weight: Tensor) -> Scores:
     batch = microbatch.batch
     options: ScoringOptions = {}
-    if "kept_ids" in batch:
-        options["kept_ids"] = batch["kept_ids"][microbatch.response_indices]
+    if microbatch.kept_ids is not None:
+        options["kept_ids"] = microbatch.kept_ids
     if "top_ids" in batch:
         options["top_ids"] = batch["top_ids"][microbatch.response_indices]
     options.update(scoring)

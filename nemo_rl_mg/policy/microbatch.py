@@ -81,6 +81,7 @@ class Microbatch:
     scored: Tensor  # [r]: which of the flattened [T, B] hidden states predict a response token...
     targets: Tensor  # [r]: ...that token...
     response_indices: Tensor  # [r]: ...and its index among the R
+    kept_ids: Tensor | None  # [r, K], on the host, which picks this rank's ids from them with no wait for the device
     routes: HostRoutes | None
     drafts: Drafts | None  # only in an update
     packed_seq_params: "PackedSeqParams | None"
@@ -156,6 +157,7 @@ def lay_out(batch: Batch, recipe: ResolvedRecipe, context_rank: int, device: tor
         scored=predictors[response_indices].to(device),
         targets=batch.tokens[responses[response_indices]].to(device),
         response_indices=response_indices.to(device),
+        kept_ids=batch["kept_ids"][response_indices] if "kept_ids" in batch else None,
         routes=routes,
         drafts=drafts,
         packed_seq_params=_packed_seq_params(line, device) if recipe.train.packing else None,

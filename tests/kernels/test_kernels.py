@@ -110,6 +110,20 @@ def test_bfloat16_keeps_the_gradient_of_a_token_that_is_all_but_certain(options,
         assert (ours - theirs).norm() / theirs.norm() < 0.01
 
 
+@pytest.mark.parametrize("options", [{}, {"entropy": True}, {"unfiltered": True}])
+def test_sets_recorded_on_the_host_need_no_value_from_the_device(options):
+    """A tensor on the meta device has no values, so whatever would wait for one raises."""
+    hidden = torch.empty(16, 8, device="meta", requires_grad=True)
+    weight = torch.empty(512, 8, device="meta", requires_grad=True)
+    targets = torch.empty(16, dtype=torch.long, device="meta")
+    kept_ids = torch.arange(16 * 6).view(16, 6).tril(2) - 1
+    scores = token_logprobs(hidden, weight, targets, top_k=5, top_p=0.9, kept_ids=kept_ids, **options)
+    sum(field.sum() for field in scores if field is not None and field.requires_grad).backward()
+    assert hidden.grad.shape == hidden.shape and weight.grad.shape == weight.shape
+    with pytest.raises(NotImplementedError):  # the filter itself does wait
+        token_logprobs(hidden, weight, targets, top_k=5, top_p=0.9)
+
+
 def test_top_k_touches_only_the_kept_rows_in_the_backward_pass():
     hidden, weight = torch.randn(2, 4, requires_grad=True), torch.randn(500, 4, requires_grad=True)
     kept = (hidden @ weight.T).topk(3).indices
