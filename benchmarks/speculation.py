@@ -21,11 +21,13 @@ CASES = {"Temperature 0.6": (0.6, 256), "Temperature 2, 64 tokens": (2.0, 64)}
 
 if __name__ == "__main__":
     reuse_freed_memory()
-    settings = ["data.system_prompt=null", "data.max_prompt_tokens=512", "generation.max_new_tokens=256", *sys.argv[2:]]
+    folder = hub.fetch(load_recipe("quickstart").model.name)
+    settings = [f"model.name={folder}", "data.system_prompt=null", "data.max_prompt_tokens=512"]
+    settings += ["generation.max_new_tokens=256", *sys.argv[2:]]
     recipes = [
         resolve(load_recipe("quickstart", [*settings, f"generation.speculation={s}"])) for s in ("null", "lookup")
     ]
-    chat = Chat(hub.fetch(recipes[0].model.name), recipes[0].data)
+    chat = Chat(folder, recipes[0].data)
     plain, drafting = workers = [engines.worker_for(recipe) for recipe in recipes]
     for worker in workers:
         worker.engine._stops.ids = chat.stop_ids

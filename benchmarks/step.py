@@ -131,25 +131,37 @@ def matrix_rate():
     return 2 * 2048**3 / best
 
 
+def our_step(folder, new_tokens, steps):
+    """The metrics of the fastest, and the peak memory."""
+    recipe = {
+        "model": {"name": str(folder / "model")},
+        "cluster": {"device": "cpu"},
+        "data": {"train": str(folder / "prompts.jsonl"), "chat_template": False},
+        "reward": f"{__file__}:varied",
+        "generation": {"max_new_tokens": new_tokens, "samples_per_prompt": SAMPLES},
+        "train": {"steps": steps, "prompts_per_step": PROMPTS},
+        "output": {"dir": str(folder / "ours"), "save_every": None},
+    }
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    peak = peak_bytes("nemo_rl_mg", "train", folder / "recipe.yaml")
+    rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
+    shutil.rmtree(folder / "ours")
+    fastest = min(rows, key=lambda row: row["timing/train/total_step_time"])
+    assert fastest["train/scored_samples"] == PROMPTS * SAMPLES and fastest["train/response_length"] == new_tokens
+    return fastest, peak
+
+
+def questions_in(path):
+    return [json.loads(line)["question"] for line in Path(path).read_text().splitlines()]
+
+
 def compare(row, questions, steps, microbatch):
     name, tokens, new_tokens, usual = ROWS[row]
     with tempfile.TemporaryDirectory() as scratch:
         prepare(folder := Path(scratch), questions, tokens)
-        recipe = {
-            "model": {"name": str(folder / "model")},
-            "cluster": {"device": "cpu"},
-            "data": {"train": str(folder / "prompts.jsonl"), "chat_template": False},
-            "reward": f"{__file__}:varied",
-            "generation": {"max_new_tokens": new_tokens, "samples_per_prompt": SAMPLES},
-            "train": {"steps": steps, "prompts_per_step": PROMPTS},
-            "output": {"dir": str(folder / "ours"), "save_every": None},
-        }
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        before, our_peak = matrix_rate(), peak_bytes("nemo_rl_mg", "train", folder / "recipe.yaml")
+        before = matrix_rate()
+        ours, our_peak = our_step(folder, new_tokens, steps)
         rate = max(before, matrix_rate())  # a busy moment would flatter the share
-        rows = [json.loads(line) for line in (folder / "ours/metrics.jsonl").read_text().splitlines()]
-        ours = min(rows, key=lambda row: row["timing/train/total_step_time"])
-        assert ours["train/scored_samples"] == PROMPTS * SAMPLES and ours["train/response_length"] == new_tokens
         phases = {key.rpartition("/")[2]: round(value, 1) for key, value in ours.items() if key.startswith("timing")}
         print(f"Ours: {phases}, {our_peak / 2**30:.1f} GiB. The matrix rate: {rate / 1e9:.0f} GFLOPS", file=sys.stderr)
         if microbatch == 0:
@@ -180,9 +192,4 @@ if __name__ == "__main__":
             "| Case | Seconds | TRL's | Times as fast | Peak GiB | TRL's | Update's share of the matrix rate |\n|---|---|---|---|---|---|---|"
         )
         for row in options.rows:
-            compare(
-                row,
-                [json.loads(line)["question"] for line in options.data.read_text().splitlines()],
-                options.steps,
-                options.microbatch,
-            )
+            compare(row, questions_in(options.data), options.steps, options.microbatch)

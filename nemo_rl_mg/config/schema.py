@@ -364,6 +364,8 @@ class Train(Section):
     """Compute once any prefix that sequences share, such as a group's prompt. `auto` does if they are packed."""
     skip_idle_work: bool = True
     """Leave out the samples and the passes that can't affect the update."""
+    score_early: Switch = "auto"
+    """Score most samples while dedicated engines finish the rest. `auto` does on GPUs."""
     max_staleness: Whole = 0
     """Policy versions that a sample may lag. Above 0, later steps' groups start while this step's last samples end."""
     time_limit_minutes: Positive | None = None

@@ -68,7 +68,9 @@ def set_environment(environment: dict[str, str]) -> None:
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: a new large tensor takes far fewer page faults
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # an idle thread soon leaves its core to the other processes
+    # Beside a busy process, two of our threads share a core. One that spins then holds up the one that it waits for,
+    # in every operator: with 10,000 spins, decoding takes six times as long as alone, and with 300, twice.
+    os.environ.setdefault("GOMP_SPINCOUNT", "300")
 
 
 def _shorten_tmpdir() -> None:

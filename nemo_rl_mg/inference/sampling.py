@@ -2,9 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nemo_rl_mg.config import Sampling
 from nemo_rl_mg.inference.requests import KEPT_MARGIN
+
+BLOCK = 256
 
 
 def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor, records: bool) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -16,7 +19,8 @@ def sample(logits: Tensor, sampling: Sampling, uniforms: Tensor, records: bool) 
         return greedy_ids, greedy_logprobs, None
 
     # In vLLM's order, so top-p is a share of what top-k has left.
-    logits = logits / sampling.temperature
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
     if sampling.top_k and sampling.top_k < logits.shape[1]:
         logits = _apply_top_k(logits, sampling.top_k)
     if sampling.top_p < 1:
@@ -41,19 +45,42 @@ def _apply_top_p(logits: Tensor, top_p: float) -> Tensor:
 
     With 0.8, the probabilities [0.05, 0.1, 0.25, 0.6] add up to [0.05, 0.15, 0.4, 1], so the first two go.
     """
-    rising_logits, rising_ids = logits.sort(stable=True)
-    is_dropped_by_rank = rising_logits.softmax(1).cumsum(1) <= 1 - top_p
-    is_dropped_by_rank[:, -1] = False  # the likeliest stays, however the sum is rounded
-    is_dropped = is_dropped_by_rank.scatter(1, rising_ids, is_dropped_by_rank)
-    return logits.masked_fill(is_dropped, -torch.inf)
+    probabilities = logits.softmax(1)
+    # All tokens up to this floor go, however many they are, so they need no sort.
+    floor = 0.99 * (1 - top_p) / logits.shape[1]
+    count = int((probabilities > floor).sum(1).max())
+    ids = logits.topk(count, sorted=False).indices.sort().values  # among equal logits, a lower id goes first
+    rising_logits, order = logits.gather(1, ids).sort(stable=True)
+    rising_ids = ids.gather(1, order)
+
+    below_them = probabilities.scatter(1, ids, 0).sum(1, keepdim=True)
+    is_dropped = below_them + probabilities.gather(1, rising_ids).cumsum(1) <= 1 - top_p
+    is_dropped[:, -1] = False  # the likeliest stays, however the sum is rounded
+    return torch.full_like(logits, -torch.inf).scatter_(
+        1, rising_ids, rising_logits.masked_fill(is_dropped, -torch.inf)
+    )
 
 
 def _draw(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    """[B, V] and [B] -> ids [B, 1], by the inverse of the cumulative distribution."""
-    cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
-    total = cumulative[:, -1:]  # only nearly 1
-    # From the right, so that a uniform of 0 can't choose a token that has no probability.
-    return torch.searchsorted(cumulative, uniforms[:, None] * total, right=True)
+    """[B, V] and [B] -> ids [B, 1], by the inverse of the cumulative distribution.
+
+    It finds a block of ids and then an id in it, because a running sum of the whole vocabulary is slow.
+    """
+    padding = -logprobs.shape[1] % BLOCK
+    blocks = F.pad(logprobs, (0, padding), value=-torch.inf).exp_().unflatten(1, (-1, BLOCK))
+    block, uniforms_within = _invert(blocks.sum(2), uniforms[:, None])
+    column, _ = _invert(blocks.take_along_dim(block[..., None], 1)[:, 0], uniforms_within)
+    return block * BLOCK + column
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """[B, N] and [B, 1] -> the column that each uniform falls in, and how far into it, from 0 to below 1."""
+    bounds = F.pad(weights.cumsum(1, dtype=torch.float64), (1, 0))
+    points = uniforms * bounds[:, -1:]
+    # From the right, so that a uniform of 0 can't choose a column that has no weight.
+    column = torch.searchsorted(bounds, points, right=True) - 1
+    start, end = bounds.gather(1, column), bounds.gather(1, column + 1)
+    return column, ((points - start) / (end - start)).clamp(max=1 - 1e-12)
 
 
 def _kept_sets(logprobs: Tensor, top_k: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Decides which groups are under way, and which of them each step trains on."""
 
 import asyncio
+import itertools
+import math
 import statistics
 import time
 from collections import defaultdict, deque
@@ -90,6 +92,18 @@ class RolloutScheduler:
         filtered = [sample for group in collected.filtered for sample in group]
         return StepSamples(samples, self._metrics(collected), filtered)
 
+    async def first_to_end(self, share: float) -> list[Sample]:
+        """Start the next step's groups, with no staleness, and wait for this share of them. `take` gives them again."""
+        self._fill_queue(self._train.prompts_per_step)
+        tasks = [started.task for started in self._queue]
+        for task in itertools.islice(asyncio.as_completed(tasks), math.ceil(share * len(tasks))):
+            await task
+        ended = [task.result() for task in tasks if task.done()]
+        return [sample for group in ended if not self._is_filtered(group) for sample in group]
+
+    def _is_filtered(self, group: Group) -> bool:
+        return self._algorithm.dynamic_sampling and are_equal(_rewards(group))  # then every advantage is zero
+
     def _fill_queue(self, groups: int) -> None:
         while len(self._queue) < groups:
             prompt = self._prompts.draw(self._next_to_start)
@@ -112,7 +126,7 @@ class RolloutScheduler:
         group = await self._wait_for(started)
         if group is None:
             collected.abandoned_groups += 1
-        elif self._algorithm.dynamic_sampling and are_equal(_rewards(group)):  # then every advantage is zero
+        elif self._is_filtered(group):
             collected.filtered.append(group)
         else:
             collected.chosen.append(group)

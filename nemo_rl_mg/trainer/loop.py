@@ -11,6 +11,7 @@ from nemo_rl_mg.errors import RunError, WorkerDied
 from nemo_rl_mg.rollout.samples import to_batch
 from nemo_rl_mg.trainer import summaries
 from nemo_rl_mg.trainer.assembly import Rollouts, Run
+from nemo_rl_mg.trainer.early_scoring import EARLY_SHARE, score_ended, score_the_rest, scores_early
 from nemo_rl_mg.trainer.summaries import Metrics
 from nemo_rl_mg.trainer.validation import is_validated, validate
 
@@ -37,6 +38,7 @@ def run_step(run: Run, step: int) -> None:
     version = step - 1  # of the policy: the steps that it has been through
     timer.restart()
 
+    early = None
     if not isinstance(run.source, Rollouts):
         with timer.phase("generation"):
             drawn = run.source.take(step)
@@ -44,6 +46,11 @@ def run_step(run: Run, step: int) -> None:
         weight_sync = run.source.weight_sync
         with timer.phase("weight_sync"):
             weight_sync.send_weights(version)
+        if scores_early(recipe):
+            with timer.phase("generation"):
+                ended = weight_sync.generate(run.source.scheduler.first_to_end(EARLY_SHARE), run.stopping.check)
+            with timer.phase("logprobs"):
+                early = score_ended(run.models, ended, version)
         # `take` runs on the rollouts thread, where each group gets its rewards as soon as it ends. After it, colocated
         # engines go to sleep. With a staleness they keep later steps' groups, and dedicated ones go on with those.
         with timer.phase("generation"):
@@ -55,7 +62,7 @@ def run_step(run: Run, step: int) -> None:
     batch = to_batch(rewarded, version)
 
     with timer.phase("logprobs"):
-        batch = run.models.score(batch)
+        batch = score_the_rest(run.models, batch, early)
 
     batch = with_advantages(batch, recipe)
 

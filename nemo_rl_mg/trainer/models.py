@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from nemo_rl_mg.algorithms.updates import needs_old_pass
-from nemo_rl_mg.batch import Batch
+from nemo_rl_mg.batch import Batch, Field
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.config.roles import error_context
 from nemo_rl_mg.distributed.cluster import Cluster
@@ -27,10 +25,10 @@ class Models:
             return {"policy": self.policy, "critic": self.critic}
         return {"policy": self.policy}
 
-    def score(self, batch: Batch) -> Batch:
-        """Add what the loss needs from before the update. Each field costs a forward pass. Plain GRPO needs none."""
+    def fields(self, batch: Batch) -> dict[str, Field]:
+        """What the loss needs from before the update. Each field costs a forward pass. Plain GRPO needs none."""
         recipe = self.policy.recipe
-        fields: dict[str, Tensor] = {}
+        fields: dict[str, Field] = {}
         if needs_old_pass(recipe) and recipe.algorithm.kl_in_reward:  # one pass gives both
             scores = self.policy.scores(batch, top_ids=None, unfiltered=True)
             assert scores.unfiltered is not None
@@ -43,16 +41,16 @@ class Models:
             fields["reference_logprobs"] = self.policy.logprobs(batch, reference=True)
         if self.critic:
             fields["values"] = self.critic.values(batch)
-        return self.with_teachers_logprobs(batch.with_token_fields(**fields))
+        return fields | self.teachers_fields(batch)
 
-    def with_teachers_logprobs(self, batch: Batch) -> Batch:
-        """Of the tokens that it finds likeliest."""
+    def teachers_fields(self, batch: Batch) -> dict[str, Field]:
+        """The tokens that it finds likeliest, and their log-probs."""
         if not self.teacher:
-            return batch
+            return {}
         vocab_size = min(self.policy.shape.vocab_size, self.teacher.shape.vocab_size)  # any more rows are padding
         count = min(self.policy.recipe.algorithm.distill_top_k, vocab_size)
         top_ids, logprobs = self.teacher.stored_top_logprobs(batch, count, vocab_size)
-        return batch.with_token_fields(top_ids=top_ids, teacher_logprobs=logprobs)
+        return {"top_ids": top_ids, "teacher_logprobs": logprobs}
 
 
 @contextmanager

@@ -45,7 +45,8 @@ def validation_metrics(groups: list[list[Sample]], recipe: ResolvedRecipe, model
     metrics = summaries.sample_metrics(samples, rewarded) | summaries.group_metrics(groups, recipe)
     if has_validation_loss(recipe):
         assert models is not None
-        batch = models.with_teachers_logprobs(to_batch(rewarded, step))
+        batch = to_batch(rewarded, step)
+        batch = batch.with_token_fields(**models.teachers_fields(batch))
         metrics["loss"] = models.policy.evaluate(batch, partial(imitation, recipe.algorithm))["loss"]
     return summaries.prefixed("validation", metrics)
 

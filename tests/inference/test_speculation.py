@@ -29,6 +29,10 @@ def steps_of(completions):
     return sum(one.decode_steps for one in completions)
 
 
+def knowing(requests, earlier):
+    return [replace(request, earlier_responses=(one.ids,) * 2) for request, one in zip(requests, earlier, strict=True)]
+
+
 def assert_exact(folder, completions):
     """Log-probs, kept sets and routes are those of `transformers` on the tokens that came out."""
     np.testing.assert_allclose(joined(completions), scored(folder, PROMPTS, completions, **SAMPLING), atol=2e-4)
@@ -54,17 +58,20 @@ def test_drafts_from_earlier_responses_save_steps_and_keep_every_record_exact(ap
         worker = worker_for(recipe)
         requests = requests_for(PROMPTS, length=16, **SAMPLING)
         first = decode(worker, requests)
-        again = [
-            replace(request, earlier_responses=(one.ids,) * 2) for request, one in zip(requests, first, strict=True)
-        ]
-        ended = decode(worker, again, steps=3)
+        ended = decode(worker, knowing(requests, first), steps=3)
         sync(worker, oracle.plain_weights(folder), version=1)  # with drafts in flight
-        return first, sorted(ended + decode(worker, []), key=lambda one: one.id)
+        second = sorted(ended + decode(worker, []), key=lambda one: one.id)
+        # vLLM draws anew to check a draft, so only a greedy response is sure to repeat itself.
+        requests = requests_for(PROMPTS, length=16, temperature=0)
+        greedy = decode(worker, requests)
+        return first, second, greedy, decode(worker, knowing(requests, greedy))
 
-    first, second = apart(twice)
+    first, second, greedy, greedy_again = apart(twice)
     assert_exact(folder, first)
     assert_exact(folder, second)
-    assert steps_of(second) < 0.8 * len(joined(second))
+    assert steps_of(second) < len(joined(second))
+    assert joined(greedy_again, "ids").tolist() == joined(greedy, "ids").tolist()
+    assert steps_of(greedy_again) < 0.5 * len(joined(greedy_again))
     if backend == "transformers":  # where even the samples are the same
         plain = apart(lambda: engines.generate(worker_for(recipe_on(backend, folder)), PROMPTS, 16, **SAMPLING))
         assert joined(second, "ids").tolist() == joined(plain, "ids").tolist()
@@ -160,13 +167,13 @@ def test_drafting_backs_off_where_guesses_fail_or_the_batch_is_large():
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "message"),
+    ("family", "backend", "overrides", "message"),
     [
-        ("nemotron_h", ["generation.backend=transformers", LOOKUP], "needs generation.backend=vllm for this model"),
-        ("llama", ["generation.speculation=mtp"], "need a multi-token prediction layer"),
-        ("llama", [LOOKUP, "generation.vllm.speculative_config={method: ngram}"], "can't both be set"),
+        ("nemotron_h", "transformers", [LOOKUP], "needs generation.backend=vllm for this model"),
+        ("llama", "vllm", ["generation.speculation=mtp"], "need a multi-token prediction layer"),
+        ("llama", "vllm", [LOOKUP, "generation.vllm.speculative_config={method: ngram}"], "can't both be set"),
     ],
 )
-def test_drafts_that_cannot_be_made_are_refused(small_model, family, overrides, message):
+def test_drafts_that_cannot_be_made_are_refused(small_model, family, backend, overrides, message):
     with pytest.raises(InputError, match=message):
-        recipe_on("vllm", small_model(family), *overrides)
+        recipe_on(backend, small_model(family), *overrides)

@@ -59,7 +59,7 @@ def test_a_teachers_logprobs_reach_ranks_of_another_layout(small_model, tmp_path
     settings = f"output.dir={tmp_path}", "algorithm.name=distill", f"teacher.model.name={folder}"
     with Policy(recipe_for(folder, "tensor=2", *settings, "algorithm.distill_top_k=5")) as policy:
         with Policy(recipe_for(folder, "data=2", *settings), cluster=policy.cluster, role="teacher") as teacher:
-            batch = Models(policy, teacher=teacher).with_teachers_logprobs(batch)
+            batch = batch.with_token_fields(**Models(policy, teacher=teacher).teachers_fields(batch))
         assert len(batch.arrays) == 2 * len(batch)
         assert policy.evaluate(batch, errors)["wrong"] == 0
 
