@@ -9,9 +9,9 @@ import jinja2
 
 from nemo_rl_mg.data.messages import REASONING_KEYS, Message, Messages, arguments_as_text, tool_call
 from nemo_rl_mg.data.special_tokens import SpecialTokens, pattern_of
-from nemo_rl_mg.data.thinking import markers_in
 from nemo_rl_mg.data.tools import Tools
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.thinking import markers_in
 
 Variables = dict[str, Any]  # for the template, such as `enable_thinking`
 

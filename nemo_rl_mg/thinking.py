@@ -1,5 +1,6 @@
 """How a model marks its thinking."""
 
+import re
 from typing import NamedTuple
 
 
@@ -27,7 +28,11 @@ KNOWN_MARKERS = (
     ThinkMarkers("[THINK]", "[/THINK]"),
     ThinkMarkers("<seed:think>", "</seed:think>"),
     ThinkMarkers("◁think▷", "◁/think▷"),
+    ThinkMarkers("<|channel>thought", "<channel|>"),
+    ThinkMarkers("<|START_THINKING|>", "<|END_THINKING|>"),
+    ThinkMarkers("<|begin_of_thought|>", "<|end_of_thought|>"),
 )
+CLOSING_TAG = re.compile(r"[<\[]\|?/[\w:]{0,20}(?:think|thought|reasoning)\w{0,20}\|?[>\]]", re.IGNORECASE)
 
 
 def markers_in(text: str) -> ThinkMarkers:
@@ -35,4 +40,8 @@ def markers_in(text: str) -> ThinkMarkers:
     for markers in KNOWN_MARKERS:
         if markers.closing in text:
             return markers
+    for closing in CLOSING_TAG.findall(text):  # such as </thought> and </mm:think>
+        opening = closing.replace("/", "")
+        if opening in text:
+            return ThinkMarkers(opening, closing)
     return KNOWN_MARKERS[0]
