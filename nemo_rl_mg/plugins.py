@@ -1,15 +1,23 @@
-"""The user's own code, named as `my_file.py:name` or `my.module:name`."""
+"""The user's own code, named as `my_file.py:name` or `my.module:name`.
+
+A file is not imported under its own name, which may be that of another module, such as math.py. It becomes a submodule
+of this one, with its path in its name. So a process that the user's code spawns can import it, to unpickle a function.
+"""
 
 import hashlib
 import importlib
 import importlib.util
 import sys
 import traceback
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from nemo_rl_mg.errors import InputError, nearest
+
+__path__: list[str] = []  # only a package may have submodules
 
 
 def load(reference: str, key: str) -> Any:
@@ -39,21 +47,23 @@ def _import(source: str, key: str) -> ModuleType:
 
 
 def _import_file(file: Path) -> ModuleType:
-    # Not under the file's own name, which may be that of another module, such as math.py.
-    digest = hashlib.sha256(bytes(file) + file.read_bytes()).hexdigest()
-    name = f"_{file.stem}_{digest[:8]}"
-    if name in sys.modules:
-        return sys.modules[name]
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()[:8]  # so that a file which has changed is read again
+    path = quote(str(file)).replace(".", "%2E")  # a dot would part the name
+    return importlib.import_module(f"{__name__}.{digest}:{path}")
 
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))  # for the files beside it
-    spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module  # before it runs, since a dataclass looks its own module up there
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return sys.modules[name]
+
+class _FileFinder:
+    """Finds the modules that `_import_file` names."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, own_name = name.rpartition(".")
+        _, has_path, quoted = own_name.partition(":")
+        if package != __name__ or not has_path:
+            return None
+        file = Path(unquote(quoted))
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))  # for the files beside it
+        return importlib.util.spec_from_file_location(name, file)
+
+
+sys.meta_path.append(_FileFinder())
