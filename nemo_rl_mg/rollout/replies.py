@@ -14,6 +14,7 @@ from nemo_rl_mg.data.messages import Message, tool_call
 from nemo_rl_mg.data.tools import Tools, function_of
 from nemo_rl_mg.errors import InputError, nearest
 from nemo_rl_mg.rollout import harmony
+from nemo_rl_mg.rollout.thinking import ThinkingReader
 
 HARMONY = "openai"  # vLLM's name for gpt-oss's form
 TAGS = "qwen3_coder"
@@ -35,7 +36,6 @@ FORMS = (
     (('"name"', '"arguments"'), BARE_JSON),
 )
 FUNCTION_BODY = re.compile(r"<function=[^<>]+>\s*(\{)?")
-PROMPT_END_TOKENS = 12  # enough to hold a template's opening of a think block
 
 
 class _Call(NamedTuple):
@@ -59,7 +59,7 @@ class ReplyReader:
         self._named_parser = generation.tool_parser
         self._reasoning_parser = generation.reasoning_parser
         self.parser = generation.tool_parser or next(iter(parsers_for(chat.template.source)), None)
-        self._special = {i: token.content for i, token in chat.tokenizer.added_tokens_decoder.items() if token.special}
+        self._thinking = ThinkingReader(chat)
         if generation.tool_parser and self.parser != HARMONY:
             self._check_parser("tool_parser", self._vllm.ToolParserManager, generation.tool_parser)
         elif self.parser and self.parser != HARMONY:
@@ -88,9 +88,8 @@ class ReplyReader:
             thinking, content = self._split_thinking(text, prompt)
             content, calls = self._read_calls(content, tools, any_form) if reads_calls else (content, [])
 
-        for token in self._special.keys() & set(ids.tolist()):
-            thinking = thinking.replace(self._special[token], "")
-            content = content.replace(self._special[token], "")
+        thinking = self._thinking.without_special_tokens(thinking, ids)
+        content = self._thinking.without_special_tokens(content, ids)
         message: Message = {"role": "assistant", "content": content}
         if thinking:
             message["reasoning_content"] = thinking
@@ -104,10 +103,7 @@ class ReplyReader:
             parser = parser_class(self._tokenizer, chat_template_kwargs=self._chat.template.variables)
             thinking, content = parser.extract_reasoning(text, self._request(None))
             return thinking or "", content or ""
-        # vLLM's parsers go by options to know whether a prompt has opened the block. The prompt itself is surer.
-        markers = self._chat.template.think_markers
-        prompt_end = self._chat.decode(prompt[-PROMPT_END_TOKENS:], markup=True)
-        return markers.split(text, is_open=prompt_end.rstrip().endswith(markers.opening))
+        return self._thinking.split(text, prompt)
 
     def _read_calls(self, text: str, tools: Tools | None, any_form: bool) -> tuple[str, list[_Call]]:
         """With the text that is left."""

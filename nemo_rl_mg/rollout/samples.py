@@ -91,6 +91,7 @@ class Sample:
     reward: float | None = None  # None leaves it out
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
+    last_branch: int = -1  # the one that ends with the last reply. A sub-agent's may have begun later.
 
     @classmethod
     def of_one_reply(cls, prompt: Prompt, completion: Completion) -> Self:

@@ -80,21 +80,21 @@ class RolloutScheduler:
             missing = wanted - len(collected.chosen)
             if missing == 0:
                 break
-            self._fill_queue(missing + groups_ahead)
+            self._fill_queue(missing + groups_ahead, step, taken=len(collected.chosen))
             for _ in range(missing):
                 await self._collect_next(collected)
         while len(collected.chosen) < wanted and collected.filtered:  # out of rounds: these will have to do
             collected.chosen.append(collected.filtered.pop())
-        self._fill_queue(groups_ahead)
+        self._fill_queue(groups_ahead, step, taken=wanted)
 
         groups = sorted(collected.chosen, key=lambda group: group[0].prompt.position)
         samples = [sample for group in groups for sample in group]
         filtered = [sample for group in collected.filtered for sample in group]
         return StepSamples(samples, self._metrics(collected), filtered)
 
-    async def first_to_end(self, share: float) -> list[Sample]:
-        """Start the next step's groups, with no staleness, and wait for this share of them. `take` gives them again."""
-        self._fill_queue(self._train.prompts_per_step)
+    async def first_to_end(self, step: int, share: float) -> list[Sample]:
+        """Start this step's groups, with no staleness, and wait for this share of them. `take` gives them again."""
+        self._fill_queue(self._train.prompts_per_step, step, taken=0)
         tasks = [started.task for started in self._queue]
         for task in itertools.islice(asyncio.as_completed(tasks), math.ceil(share * len(tasks))):
             await task
@@ -104,17 +104,21 @@ class RolloutScheduler:
     def _is_filtered(self, group: Group) -> bool:
         return self._algorithm.dynamic_sampling and are_equal(_rewards(group))  # then every advantage is zero
 
-    def _fill_queue(self, groups: int) -> None:
+    def _fill_queue(self, groups: int, step: int, taken: int) -> None:
+        """`taken` is how many groups this step has so far."""
+        self._episodes.epoch = self.position / len(self._prompts.dataset)
         while len(self._queue) < groups:
             prompt = self._prompts.draw(self._next_to_start)
             self._next_to_start = prompt.position + 1
             progress = Progress(due=self._groups_started // self._train.prompts_per_step)
             self._groups_started += 1
-            self._queue.append(_StartedGroup(prompt, asyncio.create_task(self._roll_out(prompt, progress)), progress))
+            own_step = step + (taken + len(self._queue)) // self._train.prompts_per_step
+            task = asyncio.create_task(self._roll_out(prompt, progress, own_step))
+            self._queue.append(_StartedGroup(prompt, task, progress))
 
-    async def _roll_out(self, prompt: Prompt, progress: Progress) -> Group:
+    async def _roll_out(self, prompt: Prompt, progress: Progress, step: int) -> Group:
         started_at = time.monotonic()
-        group = await self._episodes.roll_out_group(prompt, progress=progress)
+        group = await self._episodes.roll_out_group(prompt, progress=progress, step=step)
         used_share = max(sample.used_share or 0 for sample in group)
         self._recent[prompt.example.source].append(_Ended(time.monotonic() - started_at, used_share))
         return group

@@ -48,7 +48,7 @@ def run_step(run: Run, step: int) -> None:
             weight_sync.send_weights(version)
         if scores_early(recipe):
             with timer.phase("generation"):
-                ended = weight_sync.generate(run.source.scheduler.first_to_end(EARLY_SHARE), run.stopping.check)
+                ended = weight_sync.generate(run.source.scheduler.first_to_end(step, EARLY_SHARE), run.stopping.check)
             with timer.phase("logprobs"):
                 early = score_ended(run.models, ended, version)
         # `take` runs on the rollouts thread, where each group gets its rewards as soon as it ends. After it, colocated

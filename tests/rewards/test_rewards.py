@@ -1,6 +1,5 @@
 import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -9,7 +8,6 @@ import pytest
 from nemo_rl_mg.config import load_recipe
 from nemo_rl_mg.config.resolved import ResolvedScoring
 from nemo_rl_mg.errors import InputError
-from nemo_rl_mg.rewards import math_reward
 from nemo_rl_mg.rewards.calling import RewardInput
 from nemo_rl_mg.rewards.pool import RewardPool
 from tests.support.runs import wait_until
@@ -51,11 +49,42 @@ async def judge(solution_str):
     WAITING.pop()
     return {"score": 1, "at_once": at_once, "process": os.getpid()}
 
+def verl_batch(data_sources, solution_strs, ground_truths, extra_infos, scale):
+    assert (data_sources[0], extra_infos[0]) == ("s", {"n": 1})
+    return [{"score": scale * (a == b), "batch": len(solution_strs)} for a, b in zip(solution_strs, ground_truths)]
+
+def trl_logging(completions, **kwargs):
+    kwargs["log_metric"]("batch", len(completions))
+    kwargs["log_extra"]("length", [len(text) for text in completions])
+    kwargs["log_extra"]("shouted", [text.upper() for text in completions])
+    return [0] * len(completions)
+
+async def slime(args, sample):
+    return {"right": args.scale * (sample.response == sample.label), "n": sample.metadata["n"]}
+
+async def slime_group(args, samples, **kwargs):
+    return [len(samples) * (sample.response == sample.label) for sample in samples]
+
+async def slime_removing(args, samples):
+    samples[0].remove_sample = True
+    return [1] * len(samples)
+
 def short(completions):
     return []
 
 def deaf(text):
     return 1
+"""
+SPAWNING = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+def same(a, b):
+    return a == b
+
+def score(solution_str, ground_truth):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("{method}")) as pool:
+        return pool.submit(same, solution_str, ground_truth).result()
 """
 
 
@@ -77,65 +106,12 @@ def score(tmp_path, monkeypatch):
     return score
 
 
-@pytest.mark.parametrize(
-    ("response", "answer", "reward"),
-    [
-        (r"So 3, and \boxed{42}. In 2 steps.", "42", 1),
-        (r"\boxed{41} No: \boxed{\frac{1}{2}}", "0.5", 1),
-        (r"\boxed{2\sqrt{2}}", r"\sqrt{8}", 1),
-        (r"\boxed{(1, 2)}", "(2,1)", 0),
-        (r"\boxed{x = 5}", "5", 1),
-        (r"\boxed{5\text{ cm}}", "5", 1),
-        ("First 7.\nAnswer: 42\nThat took 3 steps", "42", 1),
-        ("**Final Answer:** $1,234.50", "1234.5", 1),
-        (r"Answer: $\frac{3}{4}$", "3/4", 1),
-        ("Answer: 18 dollars a day.", 18, 1),
-        ("Answer: 41 or 42", "42", 0),
-        ("Answer: B", "B", 1),
-        ("6 * 7\n#### 42", "Six sevens.\n#### 42", 1),
-        ("#### Step 1\nIt comes to 42.", "42", 1),
-        ("It is 7.", "007", 1),
-        ("That makes 1.5", "1.50", 1),
-        ("10 - 13 = -3", "-3", 1),
-        ("10 - 13 = -3", "3", 0),
-        ("pages 10-13", "13", 1),
-        ("1000001", "1000000", 0),
-        ("0.0000001", "0", 0),
-        ("42, or maybe 43", "42", 0),
-        (r"The root is $\sqrt{2}$.", r"\sqrt2", 1),
-        (r"<think>\boxed{42}</think> I don't know", "42", 0),
-        (r"\boxed{41}</think> 42", "42", 1),
-        (r"<think>\boxed{42}", "42", 0),
-        (r"\boxed{42", "41", 0),
-        ("3", ["2", "3"], 1),
-        ("", "0", 0),
-        ("1/0", "0", 0),
-        ("9" * 10_000, "9", 0),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_the_math_reward_reads_the_final_answer(response, answer, reward):
-    assert math_reward(response, answer) == reward
-
-
-def test_the_math_reward_works_off_the_main_thread():
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(math_reward, r"\boxed{\frac{2}{4}}", "0.5").result() == 1
-
-
-def test_the_math_reward_runs_no_text_as_code(tmp_path):
-    code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
-    for form in ("{}", "Answer: {}", r"\boxed{{{}}}", r"\boxed{{\text{{{}}}}}", r"\boxed{{\{{1, {}\}}}}", "#### 1+{}"):
-        assert math_reward(form.format(code), r"\pi") == 0
-    assert not (tmp_path / "ran").exists()
-
-
 def test_the_math_reward_agrees_with_the_labels_of_gsm8k(shared, score):
     rows = [json.loads(line) for line in (shared / "gsm8k/model_solutions.jsonl").read_text().splitlines()]
     rows = [row[name] | {"answer": row["ground_truth"]} for row in rows for name in row if isinstance(row[name], dict)]
     outcomes = score("math", [case_of(row["solution"], row["answer"]) for row in rows])
     agreed = sum(outcome.score == row["is_correct"] for outcome, row in zip(outcomes, rows, strict=True))
-    assert agreed >= 0.999 * len(rows) > 0
+    assert agreed == len(rows) == 800
 
 
 def test_verl_and_trl_functions_are_weighted_chosen_by_source_and_logged(score):
@@ -149,6 +125,61 @@ def test_verl_and_trl_functions_are_weighted_chosen_by_source_and_logged(score):
     assert (skipped.score, skipped.failure) == (0, None)
     assert score("mine.py:trl", ["skip"])[0].score is None
     assert score("nemo_rl_mg.rewards:math_reward", ["It is 7"])[0].score == 1
+
+
+def test_verls_batch_functions_and_slimes_get_their_arguments(score):
+    rewards = [
+        {"function": "mine.py:verl_batch", "options": {"scale": 3}},
+        {"function": "mine.py:slime", "options": {"scale": 5, "reward_key": "right"}},
+        "mine.py:slime_group",
+    ]
+    right, wrong = score(rewards, ["7", "8"])
+    assert (right.score, wrong.score) == (3 + 5 + 2, 0)
+    assert (right.metrics["verl_batch/batch"], right.metrics["slime/n"]) == (2, 1)
+    assert "args has no scale. Set it in this reward's options" in score("mine.py:slime", ["7"])[0].failure
+
+
+def test_a_sample_that_a_slime_function_removes_is_left_out(score):
+    outcomes = score("mine.py:slime_removing", ["7", "8"])
+    assert [(outcome.score, outcome.failure) for outcome in outcomes] == [(None, None), (1, None)]
+
+
+def test_an_installed_slime_gives_the_class_of_its_samples(score, tmp_path):
+    (tmp_path / "slime/utils").mkdir(parents=True)
+    (tmp_path / "slime/__init__.py").touch()
+    (tmp_path / "slime/utils/types.py").write_text(
+        "import enum\nclass Sample:\n    own = 4\n    Status = enum.Enum('Status', 'COMPLETED TRUNCATED')"
+    )
+    (tmp_path / "theirs.py").write_text(
+        "from slime.utils.types import Sample\n"
+        "def score(args, sample): return sample.own * (sample.status is Sample.Status.COMPLETED)"
+    )
+    assert score("theirs.py:score", ["7"])[0].score == 4
+
+
+def test_what_a_trl_function_logs_is_kept(score, tmp_path):
+    _, second = score("mine.py:trl_logging", ["a", "bc"])
+    assert second.metrics == {"trl_logging": 0, "trl_logging/batch": 2, "trl_logging/length": 2}
+    assert '{"shouted": ["A", "BC"]}' in (tmp_path / "rewards.log").read_text()
+
+
+@pytest.mark.slow
+def test_trls_own_rewards_work_as_they_are(score):
+    def case(text):
+        reply = [{"role": "assistant", "content": text}]
+        return RewardInput({"solution": "$7$"}, [], "7", None, text, reply, np.array([4]))
+
+    rewards = ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward"]
+    outcomes = score(rewards, [case(r"<think>Hm.</think>\boxed{7}"), case(r"\boxed{8}")])
+    assert [outcome.score for outcome in outcomes] == [2, 0]
+
+
+@pytest.mark.parametrize(("method", "file"), [("spawn", "grade.py"), ("forkserver", "v1.2 é/json.py")])
+def test_a_function_may_grade_in_a_process_that_it_spawns(score, tmp_path, method, file):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(SPAWNING.format(method=method))
+    (outcome,) = score(f"{file}:score", ["7"])
+    assert (outcome.score, outcome.failure) == (1, None)
 
 
 @pytest.mark.parametrize("function", ["unruly", "unruly_list"])

@@ -99,6 +99,7 @@ class AgentEpisodes:
         after_opening = last.context.messages()[len(last.context.opening) :]
         # The last reply is whole, with its thinking, as a reward function gets that of a single turn.
         sample.messages = [*after_opening, {"role": "assistant", "content": session.last_text}]
+        sample.last_branch = [branch.completions[-1] is last.completion for branch in sample.branches].index(True)
         sample.finished = last.completion.finished and not session.has_run_out
         sample.used_share = max(len(call.completion.ids) for call in calls) / self._task.max_new_tokens
         sample.reward = outcome.score
