@@ -392,7 +392,7 @@ class Output(Section):
     profile_step: Count | None = None
     """Write a PyTorch profiler trace of this step, for each trainer rank, to `profiles/`."""
     rollouts: Literal["sample", "all", "none"] = "sample"
-    """Which samples are written out. `sample` is the first four groups of each step."""
+    """Which samples are written out. `sample` is the first four groups of each step, and all of a validation."""
 
 
 class Tracking(Section):

@@ -1,9 +1,12 @@
 """Which columns hold the prompt and the answer, and what a row then says."""
 
+import json
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, Self
+
+import xxhash
 
 from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.messages import Messages, is_message, is_trained_reply, read_messages, without_nulls
@@ -37,6 +40,10 @@ class Example:
     source: str | None
     completion: Messages | None = None  # what follows the prompt in a demonstration
     tools: object = None  # whatever its column of that name holds
+
+    def prompt_hash(self) -> str:
+        """Rollouts store it, to know their row again after its answer has been mended."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.prompt, sort_keys=True, default=str).encode())
 
 
 class ColumnNames:

@@ -42,6 +42,7 @@ class Dataset:
         files = recipe.data.files(split)
         if not files:
             raise InputError(f"data.{split} is required.")
+        self.split = split
         self._recipe = recipe
         self._task_of = cache(recipe.task_of)
         self._parts: list[_Part] = []

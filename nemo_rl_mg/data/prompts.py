@@ -1,7 +1,8 @@
 """Prompts, tokenised as they are drawn."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,14 @@ from nemo_rl_mg.errors import InputError
 MOST_DROPPED_IN_A_ROW = 10_000
 
 
+class Origin(NamedTuple):
+    """The row that a prompt was made from."""
+
+    split: str  # train or validation
+    row: int  # counted from 0, through all of the split's files
+    place: str  # where a person would look for it
+
+
 @dataclass(frozen=True)
 class Prompt:
     position: int  # in the stream. It names the group, so equal prompts stay apart.
@@ -23,6 +32,7 @@ class Prompt:
     formatted: str | Messages
     ids: np.ndarray
     turns: Sequence[np.ndarray] = ()  # of a demonstration: its replies, and what lies between them
+    origin: Origin | None = None
 
 
 class Prompts:
@@ -47,7 +57,7 @@ class Prompts:
         # Wherever it starts, a stretch of two epochs has one whole epoch in it, and so every row.
         attempts = min(2 * self.dataset.stream.longest_epoch, MOST_DROPPED_IN_A_ROW)
         for candidate in range(position, position + attempts):
-            prompt = self._tokenize_row(self.dataset.stream.row_at(candidate), position=candidate)
+            prompt = self.of_row(self.dataset.stream.row_at(candidate), position=candidate)
             if prompt is not None:
                 return prompt
         raise InputError(f"data.train: no prompt fits in data.max_prompt_tokens, {self._max_prompt_tokens}.")
@@ -55,11 +65,11 @@ class Prompts:
     def __iter__(self) -> Iterator[Prompt]:
         """All that fit, in the file's order."""
         for index in range(len(self.dataset)):
-            prompt = self._tokenize_row(index, position=index)
+            prompt = self.of_row(index, position=index)
             if prompt is not None:
                 yield prompt
 
-    def _tokenize_row(self, index: int, position: int) -> Prompt | None:
+    def of_row(self, index: int, position: int) -> Prompt | None:
         """None if it is dropped for its length."""
         example = self.dataset[index]
         try:
@@ -68,7 +78,7 @@ class Prompts:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
         problem = self._length_problem(prompt)
         if problem is None:
-            return prompt
+            return replace(prompt, origin=Origin(self.dataset.split, index, self.dataset.place(index)))
         if self._drops_long_prompts:
             return None
         raise InputError(f"{self.dataset.place(index)}: {problem}")

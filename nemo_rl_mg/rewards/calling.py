@@ -20,6 +20,8 @@ TRL_PARAMETERS = {"prompts", "completions", "completion_ids"}
 VERL_BATCH_PARAMETERS = {"data_sources", "solution_strs", "ground_truths", "extra_infos"}
 ONE_RESPONSE_PARAMETERS = {"solution_str", "response", "response_without_thinking"}
 RESPONSE_PARAMETERS = ONE_RESPONSE_PARAMETERS | {"solution_strs", "completions", "completion_ids"}
+EXTRACTED_KEYS = ("extracted", "pred")  # of a mapping that a function returns. The second is verl's.
+LONGEST_EXTRACTED = 1000
 
 
 class _Convention(Enum):
@@ -35,6 +37,7 @@ class Outcome:
     score: float | None = None  # None leaves the sample out
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
+    extracted: str | None = None  # what the function took for the response's answer
 
 
 class Signature(NamedTuple):
@@ -166,7 +169,15 @@ def outcome_of(result: object) -> Outcome:
     if not _is_finite_number(score):
         return Outcome(failure=f"It gave {score!r:.200}, which is not a finite number.")
     metrics = {str(name): float(value) for name, value in values.items() if _is_finite_number(value)}
-    return Outcome(float(score), metrics)
+    return Outcome(float(score), metrics, extracted=_extracted_answer(values))
+
+
+def _extracted_answer(values: dict[Any, Any]) -> str | None:
+    for key in EXTRACTED_KEYS:
+        value = values.get(key)
+        if not (value is None or isinstance(value, bool)):  # a flag is only a metric
+            return str(value)[:LONGEST_EXTRACTED]
+    return None
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -106,7 +106,8 @@ class RewardPool:
             metrics[name] = outcome.score
             for key, value in outcome.metrics.items():
                 metrics[f"{name}/{key}"] = value
-        return Outcome(sum(weighted_scores) if weighted_scores else None, metrics)
+        extracted = next((outcome.extracted for outcome in outcomes if outcome.extracted is not None), None)
+        return Outcome(sum(weighted_scores) if weighted_scores else None, metrics, extracted=extracted)
 
 
 def rewards_for(source: str | None, rewards: list[Reward]) -> list[Reward]:

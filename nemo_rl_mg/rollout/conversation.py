@@ -36,9 +36,12 @@ class Conversations:
             await self._converse(environment, sample, transcript, sampler, index)
         except EnvironmentFailed as error:
             sample.reward = None
+            sample.messages = []  # no reward function is to see half of an episode, now or later
             sample.failure = f"The environment failed. {error}"
         finally:
             await environment.close()
+        if sample.reward is not None:
+            sample.metrics["environment"] = sample.reward
         sample.branches = transcript.branches()
         sample.used_share = sample.sampled_tokens / self._max_new_tokens
         return sample

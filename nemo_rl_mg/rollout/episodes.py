@@ -7,15 +7,14 @@ from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.config.tasks import Task
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.prompts import Prompt
-from nemo_rl_mg.rewards.inputs import RunState
-from nemo_rl_mg.rewards.pool import RewardPool, rewards_for
+from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.agents.episodes import AgentEpisodes, Agents
 from nemo_rl_mg.rollout.conversation import Conversations
 from nemo_rl_mg.rollout.protocol import Engines
 from nemo_rl_mg.rollout.replies import ReplyReader
-from nemo_rl_mg.rollout.reward_inputs import RewardInputBuilder
 from nemo_rl_mg.rollout.sampler import GroupSampler, Progress, Sampler
 from nemo_rl_mg.rollout.samples import Sample
+from nemo_rl_mg.rollout.scoring import Scorer
 
 
 class _Runner(Protocol):
@@ -48,8 +47,7 @@ class Episodes:
     ) -> None:
         self.engines = engines
         self._recipe = recipe
-        self._rewards = rewards
-        self._reward_inputs = RewardInputBuilder(chat, recipe.generation)
+        self._scorer = Scorer(recipe, chat, rewards)
         self.epoch = 0.0  # the scheduler keeps it, for the reward functions
         self._sampler = Sampler(engines, recipe.train.seed, keeps_responses=recipe.generation.speculation == "lookup")
         # By the data source's name. All that the recipe does not list are under None.
@@ -76,30 +74,14 @@ class Episodes:
         settings = self._recipe.generation if validation_step is None else self._recipe.validation
         size = settings.samples_per_prompt
         most_tokens = len(prompt.ids) + size * task.max_new_tokens
-        run = RunState(
-            steps_done=step - 1 if validation_step is None else validation_step,
-            steps=self._recipe.train.steps,
-            epoch=self.epoch,
-            model=self._recipe.model.name,
-            max_new_tokens=task.max_new_tokens,
-            samples_per_prompt=size,
-        )
+        epoch = self.epoch  # the scheduler may move on while these are sampled
         with self._sampler.group(settings, prompt.position, most_tokens, validation_step, progress) as sampler:
             samples = await asyncio.gather(*(runner.roll_out(prompt, sampler, index) for index in range(size)))
-        await self._add_rewards([sample for sample in samples if not sample.failure], task, run)
+        for sample in samples:
+            sample.steps_done = step - 1 if validation_step is None else validation_step
+            sample.epoch = epoch
+        await self._scorer.add_rewards(samples, task)
         return samples
 
     async def roll_out_validation(self, prompts: list[Prompt], step: int) -> list[list[Sample]]:
         return await asyncio.gather(*(self.roll_out_group(prompt, step) for prompt in prompts))
-
-    async def _add_rewards(self, samples: list[Sample], task: Task, run: RunState) -> None:
-        """Those of the reward functions, on top of the environment's or the agent's."""
-        if not (task.rewards and samples):
-            return
-        if task.is_interactive and not rewards_for(samples[0].prompt.example.source, task.rewards):
-            return
-        outcomes = await self._rewards.score(self._reward_inputs.of_group(samples, run), task.rewards)
-        for sample, outcome in zip(samples, outcomes, strict=True):
-            sample.reward = None if outcome.score is None else outcome.score + (sample.reward or 0)
-            sample.metrics |= outcome.metrics
-            sample.failure = outcome.failure

@@ -92,6 +92,10 @@ class Sample:
     metrics: dict[str, float] = field(default_factory=dict)
     failure: str | None = None
     last_branch: int = -1  # the one that ends with the last reply. A sub-agent's may have begun later.
+    extracted: str | None = None  # what a reward took for its answer
+    # Where the run stood when it was scored, which a reward function may ask.
+    steps_done: int = 0
+    epoch: float = 0.0
 
     @classmethod
     def of_one_reply(cls, prompt: Prompt, completion: Completion) -> Self:

@@ -70,7 +70,7 @@ def _read(file: Path, version: int, vocab_size: int) -> list[Sample]:
             continue
         try:
             row = json.loads(line)
-            branch = _branch_of(row, vocab_size)
+            branch = read_branch(row, vocab_size)
             episode = (row["group"], row.get("episode", number))  # release 6633f5b wrote a line for each episode
             if episode not in samples:
                 samples[episode] = _sample_of(row, branch)
@@ -88,10 +88,15 @@ def _sample_of(row: dict[str, Any], branch: Branch) -> Sample:
     example = Example({}, row["prompt"], row.get("answer"), row.get("source"))
     prompt = Prompt(int(row["group"]), example, row["prompt"], branch.prompt_ids)
     reward = None if row["reward"] is None else float(row["reward"])
-    return Sample(prompt, finished=bool(row["finished"]), reward=reward, failure=row.get("failure"))
+    sample = Sample(prompt, finished=bool(row["finished"]), reward=reward, failure=row.get("failure"))
+    sample.metrics = {name: float(score) for name, score in dict(row.get("scores", {})).items()}
+    sample.extracted = row.get("extracted")
+    sample.steps_done = int(row.get("steps_done", 0))
+    sample.epoch = float(row.get("epoch", 0))
+    return sample
 
 
-def _branch_of(row: dict[str, Any], vocab_size: int) -> Branch:
+def read_branch(row: dict[str, Any], vocab_size: int) -> Branch:
     """Each run of sampled tokens is a turn. With is_sampled [1, 1, 0, 1], the edges are 0, 2, 3 and 4."""
     response = np.array(row["response_ids"], np.int32)
     is_sampled = np.array(row.get("is_sampled", [True] * len(response)), bool)

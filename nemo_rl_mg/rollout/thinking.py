@@ -18,10 +18,10 @@ class ThinkingReader:
         self._chat = chat
         added = chat.tokenizer.added_tokens_decoder
         spellings = str(chat.tokenizer.chat_template) + "".join(token.content for token in added.values())
-        self._markers = markers_in(spellings)
+        self.markers = markers_in(spellings)
         self._is_harmony = harmony.MARKER in spellings and "<|message|>" in spellings
         self._special = {token_id: token.content for token_id, token in added.items() if token.special}
-        self._openings = (self._markers.opening, self._opening_of_template())
+        self._openings = (self.markers.opening, self._opening_of_template())
 
     def split(self, text: str, prompt: np.ndarray) -> tuple[str, str]:
         """Its thinking, and the rest. `text` has its special tokens, since the markers may be among them."""
@@ -30,7 +30,7 @@ class ThinkingReader:
             return thinking, answer
         # vLLM's parsers go by options to know whether a prompt has opened the block. The prompt itself is surer.
         prompt_end = self._chat.decode(prompt[-PROMPT_END_TOKENS:], markup=True)
-        return self._markers.split(text, is_open=prompt_end.rstrip().endswith(self._openings))
+        return self.markers.split(text, is_open=prompt_end.rstrip().endswith(self._openings))
 
     def without_special_tokens(self, text: str, ids: np.ndarray) -> str:
         """`text` is a part of what `ids` spell."""
@@ -45,7 +45,7 @@ class ThinkingReader:
             with suppress(InputError):
                 prompt = self._chat.template.render([{"role": "user", "content": PLACEHOLDER}], tools=None)
         after_question = prompt.rpartition(PLACEHOLDER)[2]
-        _, opens, in_block = after_question.rpartition(self._markers.opening)
-        if opens and self._markers.closing not in in_block:
+        _, opens, in_block = after_question.rpartition(self.markers.opening)
+        if opens and self.markers.closing not in in_block:
             return opens + in_block.rstrip()
-        return self._markers.opening
+        return self.markers.opening

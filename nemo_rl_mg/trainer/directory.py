@@ -13,7 +13,8 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.trainer.checkpoints import FORMAT, Checkpoints, step_in_name
 
 # What a run replaces or removes in its directory.
-OVERWRITTEN = ("hf", "adapter", "metrics.jsonl", "checkpoints", "rollouts")
+OVERWRITTEN = ("hf", "adapter", "metrics.jsonl", "checkpoints", "rollouts", "validation/step_*.jsonl")
+SAMPLE_FOLDERS = {"train": "rollouts", "validation": "validation"}  # by split
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -93,10 +94,11 @@ class RunDirectory:
                 file.write(json_lines(repeated))
         files.write_text(self.path / "metrics.jsonl", json_lines(kept))
 
-        for path in self.path.glob("rollouts/step_*.jsonl"):
-            rollout_step = step_in_name(path.stem)
-            if rollout_step is not None and rollout_step > step:
-                path.unlink()
+        for folder in SAMPLE_FOLDERS.values():
+            for path in self.path.glob(f"{folder}/step_*.jsonl"):
+                rollout_step = step_in_name(path.stem)
+                if rollout_step is not None and (rollout_step > step or step == 0):
+                    path.unlink()
 
     def add_metrics(self, step: int, metrics: dict[str, float]) -> None:
         row: dict[str, float | None] = {"step": step}
@@ -104,9 +106,10 @@ class RunDirectory:
             row[name] = value if math.isfinite(value) else None  # JSON has no NaN or infinity
         files.append_text(self.path / "metrics.jsonl", json_lines([row]))
 
-    def add_rollouts(self, step: int, rows: list[dict[str, Any]]) -> None:
-        (self.path / "rollouts").mkdir(exist_ok=True)
-        files.write_text(self.path / f"rollouts/step_{step:06}.jsonl", json_lines(rows))
+    def add_rollouts(self, step: int, rows: list[dict[str, Any]], split: str = "train") -> None:
+        folder = self.path / SAMPLE_FOLDERS[split]
+        folder.mkdir(exist_ok=True)
+        files.write_text(folder / f"step_{step:06}.jsonl", json_lines(rows))
 
     def mark_exported(self, step: int, identity: dict[str, Any]) -> None:
         files.write_record(self.path / "hf.json", FORMAT, {"step": step, "identity": identity})
@@ -123,7 +126,7 @@ class RunDirectory:
         if is_a_run:
             return
         for name in OVERWRITTEN:
-            if (self.path / name).exists():
+            if any(self.path.glob(name)):
                 raise InputError(f"output.dir: {self.path} is not a run's, and its {name} would be lost.")
 
     def _check_identity(self, identity: dict[str, Any], original: dict[str, Any]) -> None:

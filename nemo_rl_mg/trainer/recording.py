@@ -1,5 +1,6 @@
 """Records a run: its metrics, its samples and its profile, in the run directory, the trackers and the terminal."""
 
+import json
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.rollout.samples import Branch, Sample
 from nemo_rl_mg.tracking.terminal import Terminal
@@ -15,6 +17,7 @@ from nemo_rl_mg.trainer.directory import RunDirectory
 from nemo_rl_mg.trainer.summaries import Metrics, prefixed, speed_metrics
 
 SAMPLED_GROUPS = 4  # that `output.rollouts=sample` writes
+LONGEST_ANSWER = 10_000  # characters. A coding task's may be megabytes of tests, and each sample would repeat it.
 
 
 class Recorder:
@@ -70,6 +73,11 @@ class Recorder:
             samples = [sample for sample in samples if sample.prompt.position in first_groups]
         self._directory.add_rollouts(step, rollout_rows(samples, self._chat, advantages))
 
+    def record_validation_samples(self, step: int, groups: list[list[Sample]]) -> None:
+        if self._recipe.output.rollouts != "none":
+            samples = [sample for group in groups for sample in group]
+            self._directory.add_rollouts(step, rollout_rows(samples, self._chat, advantages={}), "validation")
+
 
 def rollout_rows(samples: list[Sample], chat: Chat, advantages: dict[Sample, float]) -> list[dict[str, Any]]:
     """The lines of a rollouts file: one for each branch."""
@@ -77,11 +85,30 @@ def rollout_rows(samples: list[Sample], chat: Chat, advantages: dict[Sample, flo
     episodes_so_far: Counter[int] = Counter()  # in each group
     for sample in samples:
         group = sample.prompt.position
+        of_row = fields_of_row(sample.prompt)
         for index, branch in enumerate(sample.branches):
-            row = {"group": group, "episode": episodes_so_far[group], "branch": index}
-            rows.append(row | _of_branch(sample, branch, chat, advantages.get(sample)))
+            row: dict[str, Any] = {"group": group, "episode": episodes_so_far[group], "branch": index}
+            row |= {"steps_done": sample.steps_done, "epoch": sample.epoch}
+            rows.append(row | of_row | _of_branch(sample, branch, chat, advantages.get(sample)))
         episodes_so_far[group] += 1
     return rows
+
+
+def fields_of_row(prompt: Prompt) -> dict[str, Any]:
+    example = prompt.example
+    row = {"source": example.source, "answer": _stored_answer(example.answer)}
+    if prompt.origin is None:
+        return row
+    return prompt.origin._asdict() | {"prompt_hash": example.prompt_hash()} | row
+
+
+def _stored_answer(answer: object) -> object:
+    """As it is, or as text if it is too long or JSON can't hold it."""
+    try:
+        is_storable = len(json.dumps(answer, allow_nan=False, ensure_ascii=False)) <= LONGEST_ANSWER
+    except (TypeError, ValueError):
+        is_storable = False
+    return answer if is_storable else str(answer)[:LONGEST_ANSWER]
 
 
 def _of_branch(sample: Sample, branch: Branch, chat: Chat, advantage: float | None) -> dict[str, Any]:
@@ -90,6 +117,8 @@ def _of_branch(sample: Sample, branch: Branch, chat: Chat, advantage: float | No
         "prompt": chat.tokenizer.decode(branch.prompt_ids.tolist()),
         "response": chat.decode(branch.response_ids, markup=has_turns),
         "reward": sample.reward,
+        "scores": sample.metrics,
+        "extracted": sample.extracted,
         "advantage": advantage,
         "finished": sample.finished,
         "prompt_ids": branch.prompt_ids.tolist(),
@@ -102,6 +131,8 @@ def _of_branch(sample: Sample, branch: Branch, chat: Chat, advantage: float | No
         row["is_sampled"] = branch.is_response[len(branch.prompt_ids) :].tolist()
     if branch.messages:
         row["messages"] = branch.messages
+    if branch.messages and branch is sample.branches[sample.last_branch]:
+        row["scored_messages"] = sample.messages
     if sample.failure:
         row["failure"] = sample.failure
     return row

@@ -25,6 +25,8 @@ def validate(run: Run, step: int) -> Metrics:
     started = time.monotonic()
     with run.timer.phase("validation"):
         groups = _held_out_groups(run, step)
+        if run.recipe.generates:
+            run.recorder.record_validation_samples(step, groups)  # first, since they show why a reward failed
         metrics = validation_metrics(groups, run.recipe, run.models, step)
     run.stopping.note("validation", time.monotonic() - started)
 

@@ -103,6 +103,7 @@ class AgentEpisodes:
         sample.finished = last.completion.finished and not session.has_run_out
         sample.used_share = max(len(call.completion.ids) for call in calls) / self._task.max_new_tokens
         sample.reward = outcome.score
+        sample.extracted = outcome.extracted
         sample.metrics = {f"agent/{name}": value for name, value in outcome.metrics.items()}
         if outcome.score is not None:
             sample.metrics["agent"] = outcome.score
