@@ -1,5 +1,6 @@
 """What was written against a release, or stored by one, works unchanged."""
 
+import json
 import re
 import subprocess
 import sys
@@ -49,6 +50,11 @@ def test_its_recipe_gives_the_same_samples_and_gradients_and_its_checkpoint_resu
             for name in ("train/grad_norm", "train/critic/grad_norm"):
                 if name in released:  # a policy has none while its critic warms up
                     assert row[name] == pytest.approx(released[name], rel=1e-5)
+
+    runs.command("report", theirs, "--where", "finished=true")
+    if name.startswith("grpo"):
+        rescored = json.loads(runs.command("rescore", theirs, "--json").stdout)
+        assert (rescored["samples"], rescored["changes"]) == (sum(map(len, samples)), [])
 
     runs.command("train", *recipe, f"output.dir={ours}", cwd=tmp_path)
     assert_same(ours)

@@ -87,6 +87,40 @@ def rehearse(
 
 
 @app.command()
+def audit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=1, help="The most that are tried, of each split.")] = 1000,
+    reply: Annotated[str | None, typer.Option(help="A right reply, such as 'Answer: {answer}'.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Every finding, as one object.")] = False,
+) -> None:
+    """Try the reward on right and wrong replies, and list the rows where it errs."""
+    from nemo_rl_mg.config import load_recipe
+
+    loaded = load_recipe(recipe, overrides or ())
+    from nemo_rl_mg.commands.audit import audit, show
+
+    result = audit(loaded, rows, reply)
+    print(json.dumps(show.as_object(result), default=str) if as_json else show.as_text(result))
+    if result.findings:
+        raise typer.Exit(1)
+
+
+@app.command()
+def rescore(
+    rollouts: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run directory, or one file of its samples.")],
+    overrides: Overrides = None,
+    output: Annotated[Path | None, typer.Option(help="A new folder, for the samples with their new rewards.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Every change, as one object.")] = False,
+) -> None:
+    """Score a run's saved samples again, as with reward=new.py:score, and show what changed."""
+    from nemo_rl_mg.commands.rescore import rescore, show
+
+    result = rescore(rollouts, overrides or (), output)
+    print(json.dumps(show.as_object(result)) if as_json else show.as_text(result))
+
+
+@app.command()
 def check_model(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub id. Only its config.json is read.")],
     overrides: Overrides = None,
@@ -152,12 +186,15 @@ def convert(
 def report(
     run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="One run, or several to compare.")],
     output: Annotated[Path | None, typer.Option(help="By default, report.html in the first run's directory.")] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="CONDITION", help="Show the samples that meet it, such as 'reward<1'.")
+    ] = None,
 ) -> None:
     """Write a run's curves and samples as one HTML page."""
     from nemo_rl_mg.commands.report.page import render
 
     output = output or run_dirs[0] / "report.html"
-    output.write_text(render(run_dirs), encoding="utf-8", errors="backslashreplace")
+    output.write_text(render(run_dirs, where or []), encoding="utf-8", errors="backslashreplace")
     print(output)
 
 

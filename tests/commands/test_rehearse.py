@@ -27,6 +27,8 @@ def test_a_bundled_recipe_rehearses(tmp_path, name):
     print(output)
     assert "pass  log-probs" in output and "The first prompt" in output and "A CPU can't check" in output
     assert not (tmp_path / "runs").exists()
+    if name == QUICK:  # its reward is for the prompt's last digit, and the audit says so without failing
+        assert "The reward is wrong on a copy of the prompt" in output
 
 
 @pytest.mark.parametrize(
@@ -57,6 +59,13 @@ def test_a_shrunken_recipe_keeps_each_kind_of_parallelism(tmp_path, name):
     small = resolve(small_recipe(recipe, tmp_path)[0])
     kinds = [[one.data_parallel > 1, *(getattr(one.parallel, size) > 1 for size in SIZES)] for one in (recipe, small)]
     assert kinds[0] == kinds[1] and small.devices <= 8
+
+
+def test_a_shrunken_recipe_takes_nothing_from_another_run(tmp_path):
+    recipe = load_recipe(QUICK, [f"train.start_from={tmp_path}", f"train.from_rollouts={tmp_path}"])
+    small, unchecked = small_recipe(recipe, tmp_path)
+    assert small.train.start_from is None and small.train.from_rollouts is None
+    assert all(key in "".join(unchecked) for key in ("train.start_from", "train.from_rollouts"))
 
 
 @pytest.mark.parametrize("family", MODELS)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from nemo_rl_mg.commands.report.charts import HEIGHT, WIDTH, Line, draw
 from nemo_rl_mg.commands.report.page import render
+from nemo_rl_mg.errors import InputError
 from tests.support import runs
 
 HOSTILE = '</pre><script>alert(1)</script><img src="x">&amp; {{ 1 + 1 }}'
@@ -56,6 +57,61 @@ def test_an_episode_is_shown_as_a_conversation_whose_text_stays_text(tmp_path):
     assert page.text.count(HOSTILE) == 5
     assert all(words in page.text for words in ("Reward 1, 2 branches", "Branch 2", "A summary."))
     assert not page.tags & {"script", "img"}
+
+
+SAMPLES = {
+    "rollouts/step_000001.jsonl": [
+        {"response": "@a", "place": "/x/t.csv, line 2", "answer": 5, "extracted": "5", "scores": {"math": 1.0}},
+        {"response": "@b", "place": "/x/t.csv, line 21", "answer": "5", "reward": 0.1 + 0.2, "scores": {"math": 0.0}},
+    ],
+    "validation/step_000002.jsonl": [
+        {"response": "@c", "source": "gsm8k", "answer": ["a=b"], "extracted": "12", "reward": 1, "finished": False},
+        dict.fromkeys(("place", "source", "answer", "extracted", "failure"), HOSTILE) | {"scores": {HOSTILE: 1}},
+    ],
+}
+
+
+@pytest.fixture
+def run(tmp_path):
+    (write_run(tmp_path) / "validation").mkdir()
+    for name, lines in SAMPLES.items():
+        (tmp_path / name).write_text("".join(json.dumps({"group": 0} | line) + "\n" for line in lines))
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("where", "wanted"),
+    [
+        (["place=t.csv, line 2"], "a"),
+        (["source = gsm8k"], "c"),
+        (["answer=5"], "ab"),
+        (["answer~a=b"], "c"),
+        (["answer=5", "extracted=null"], "b"),
+        (["extracted>6"], "c"),
+        (["scores.math<1"], "b"),
+        (["scores.math!=1"], "bc"),
+        (["reward=0.3"], "b"),
+        (["finished=false", "split=validation", "step>=2"], "c"),
+        (["response!~b", "step=1"], "a"),
+    ],
+)
+def test_samples_are_filtered_by_their_fields(run, where, wanted):
+    assert sorted(re.findall(r"@(\w)", Page(render([run], where)).text)) == list(wanted)
+
+
+def test_a_filter_counts_its_matches_and_their_text_stays_text(run):
+    page = Page(render([run], [f"source={HOSTILE}"]))
+    assert page.text.count(HOSTILE) == 7 and "1 of 5 saved samples" in page.text
+    assert not page.tags & {"script", "img"}
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [("reward", "write a field"), ("sorce=a", "mean source"), ("reward=1,5", "not a number"), ("scores.mth=1", "math")],
+)
+def test_a_mistaken_filter_is_refused(run, where, message):
+    with pytest.raises(InputError, match=message):
+        render([run], [where])
 
 
 def test_a_comparison_lists_the_keys_that_differ(tmp_path):

@@ -1,12 +1,12 @@
 """The rehearsal: each check builds on those before it, and the first failure ends it."""
 
-import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from nemo_rl_mg import trainer
+from nemo_rl_mg.commands.audit import audit_prompts, show, spread_prompts
 from nemo_rl_mg.commands.rehearse import divergence, oracle
 from nemo_rl_mg.commands.rehearse.machine import CANNOT_CHECK, Machine
 from nemo_rl_mg.commands.rehearse.shrinking import small_config, small_recipe
@@ -21,15 +21,13 @@ from nemo_rl_mg.models.layout import describe
 from nemo_rl_mg.models.random_weights import write_random_model
 from nemo_rl_mg.resolve.memory.plan import make_plan
 from nemo_rl_mg.resolve.recipe import resolve
-from nemo_rl_mg.rewards.calling import RewardInput
-from nemo_rl_mg.rewards.pool import RewardPool, rewards_for
 from nemo_rl_mg.trainer.directory import read_metrics
 from nemo_rl_mg.trainer.inputs import read_inputs
-from nemo_rl_mg.trainer.summaries import without_traceback
 
 # For each dtype, the most by which log-probs may differ: on average, and at any one token.
 MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.04}
 WORST_GAP = {"float32": 1e-3, "bfloat16": 1.0}
+AUDITED_ROWS = 16
 
 
 class Rehearsal:
@@ -94,8 +92,8 @@ class Rehearsal:
             small = small_config(config.text, self._machine)
             write_random_model(self._folder / role, small, hub.side_files(model.name), seed)
         self._small, unchecked = small_recipe(self._recipe, self._folder, self._machine)
-        inputs = read_inputs(resolve(self._small))
-        self._prompt = prompt = inputs.train.draw(0)
+        self._inputs = inputs = read_inputs(resolve(self._small))
+        prompt = inputs.train.draw(0)
         text = inputs.chat.tokenizer.decode(prompt.ids.tolist())
         shown = map(printable, text.split("\n"))
         self._notes = [f"The first prompt, of {len(prompt.ids)} tokens:", *(f"  | {line}" for line in shown), ""]
@@ -104,23 +102,21 @@ class Rehearsal:
         return f"{len(inputs.train.dataset):,} rows. The first answer is {answer!r:.40}."
 
     def _reward(self) -> str:
-        """On the row's own answer, which a random model would never give."""
-        example = self._prompt.example
-        task = self._small.task_of(example.source)
-        if task.is_interactive and not rewards_for(example.source, task.rewards):
-            return f"The {'agent' if task.agent else 'environment'} gives it."
-        if not task.rewards:
+        """A short audit, since a random model would never give a right answer."""
+        recipe = resolve(self._small)
+        prompts = spread_prompts(self._inputs.train, AUDITED_ROWS) or [self._inputs.train.draw(0)]
+        result = audit_prompts(recipe, self._inputs.chat, prompts)
+        if not result.rows:
+            task = recipe.task_of(prompts[0].example.source)
+            if task.is_interactive:
+                return f"The {'agent' if task.agent else 'environment'} gives it."
             return "There is none."
-        text = f"\\boxed{{{example.answer}}}"
-        reply = text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
-        sample = RewardInput(
-            example.row, example.prompt, example.answer, example.source, text, reply, self._prompt.ids[:1]
-        )
-        with RewardPool.of(resolve(self._small), self._folder / "rewards.log") as pool:
-            (outcome,) = asyncio.run(pool.score([sample], task.rewards))
-        if outcome.failure:
-            raise InputError(without_traceback(outcome.failure))
-        return f"{text:.50} gets {outcome.score}."
+        # A reward that errs may be meant to, as one for length is. One that fails would stop the run.
+        if result.row_failures:
+            raise InputError(result.row_failures[0])
+        if result.findings:
+            self._notes = [*show.examples(result, most=1), "`nemo-rl-mg audit` tries more rows.", "", *self._notes]
+        return show.verdict(result)
 
     def _first_step(self) -> str:
         trainer.train(self._small, ["train.steps=1"])

@@ -1,24 +1,21 @@
 """What the page shows, and where in a run directory that comes from."""
 
 import itertools
-import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
 import yaml
 
 from nemo_rl_mg.commands.report.charts import COLOURS, Line, Point, draw
+from nemo_rl_mg.commands.report.conditions import Condition, check_scores, check_stored
+from nemo_rl_mg.commands.sample_files import Episode, SampleFile, sample_files
 from nemo_rl_mg.data.messages import arguments_as_text
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.trainer.directory import read_metrics
-
-Sample = dict[str, Any]  # a line of a rollouts file
-Episode = list[Sample]  # its branches
 
 PHASES = ("generation", "weight_sync", "logprobs", "training", "critic", "validation")
 # Each chart's title, its metric, and a second one that is dashed.
@@ -38,7 +35,17 @@ CHARTS = {
 READ_EPISODES = 64  # from the start of a rollouts file, which may be huge
 SHOWN_BRANCHES = 8
 SHOWN_AT_EACH_END = 2  # of a group, by reward
+SHOWN_MATCHES = 200
 LONGEST_TEXT = 6000
+
+
+class Matches(NamedTuple):
+    shown: list[tuple[SampleFile, Episode]]
+    counts: dict[str, tuple[int, int]]  # by file: the samples that match, and all of them
+
+    @property
+    def total(self) -> int:
+        return sum(matching for matching, _ in self.counts.values())
 
 
 class Run:
@@ -48,8 +55,10 @@ class Run:
         self.name = name
         self.colour = colour
         self._folder = folder
+        self._files = sample_files(folder)
+        self.score_names: set[str] = set()  # that `matches` has come across
         self.metrics = read_metrics(folder)
-        if not self.metrics:
+        if not (self.metrics or self._files):  # `rescore` and `evaluate` write samples alone
             raise InputError(f"{folder} is not a run directory with a step in its metrics.jsonl.")
         self.settings = _read_settings(folder / "recipe.yaml")
         self.seconds = {phase: self._total(f"timing/train/{phase}") for phase in PHASES}
@@ -67,24 +76,48 @@ class Run:
         points = self.points(metric)
         return f"{points[-1].value:.6g}" if points else ""
 
-    def samples(self) -> dict[int, list[Episode]]:
-        """Of the first and the last step: a group's best and worst."""
-        files = sorted(self._folder.glob("rollouts/step_[0-9]*.jsonl"))
-        by_step = {}
-        for file in _both_ends(files, 1):
-            group = _read_first_group(file)
+    def samples(self) -> dict[str, list[Episode]]:
+        """Of the first and the last step, and of the last validation: a group's best and worst."""
+        train = [file for file in self._files if file.split == "train"]
+        validation = [file for file in self._files if file.split == "validation"]
+        by_file = {}
+        for file in [*_both_ends(train, 1), *validation[-1:]]:
+            group = list(itertools.islice(next(file.groups(), []), READ_EPISODES))
             if group:
-                step = int(file.stem.removeprefix("step_"))
                 best_first = sorted(group, key=_reward_of, reverse=True)
-                by_step[step] = _both_ends(best_first, SHOWN_AT_EACH_END)
-        return by_step
+                by_file[file.label] = _both_ends(best_first, SHOWN_AT_EACH_END)
+        return by_file
+
+    def matches(self, conditions: list[Condition]) -> Matches:
+        """The newest come first."""
+        matches = Matches([], {})
+        stored_fields: set[str] = set()
+        for file in reversed(self._files):
+            matching = total = 0
+            for episode in file.episodes():
+                total += 1
+                self.score_names.update(episode[0].get("scores", ()))
+                fields = {"step": file.step, "split": file.split} | episode[-1]
+                stored_fields.update(fields)
+                if all(condition.holds(fields) for condition in conditions):
+                    matching += 1
+                    if len(matches.shown) < SHOWN_MATCHES:
+                        matches.shown.append((file, episode))
+            matches.counts[file.label] = (matching, total)
+        if stored_fields:
+            check_stored(conditions, stored_fields, self._folder)
+        return matches
 
     def _total(self, metric: str) -> float:
         return sum(point.value for point in self.points(metric))
 
 
-def render(folders: list[Path]) -> str:
+def render(folders: list[Path], where: Sequence[str] = ()) -> str:
+    """`where` are conditions that each of the samples shown must meet."""
+    conditions = [Condition.parse(text) for text in where]
     runs = _read_runs(folders)
+    matches = {run.name: run.matches(conditions) for run in runs} if conditions else {}
+    check_scores(conditions, {name for run in runs for name in run.score_names})
     charts = {title: _chart_lines(runs, metrics) for title, metrics in CHARTS.items()}
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["draw"] = draw
@@ -93,7 +126,13 @@ def render(folders: list[Path]) -> str:
     template = environment.from_string(Path(__file__).with_name("page.html").read_text())
     differences = _differing_keys(runs)
     return template.render(
-        runs=runs, charts=charts, differences=differences, colours=COLOURS, shown_branches=SHOWN_BRANCHES
+        runs=runs,
+        charts=charts,
+        differences=differences,
+        where=where,
+        matches=matches,
+        colours=COLOURS,
+        shown_branches=SHOWN_BRANCHES,
     )
 
 
@@ -135,8 +174,10 @@ def _read_settings(file: Path) -> dict[str, object]:
     """By dotted key. It is read as plain YAML, so that a recipe of another release is shown too."""
     if not file.exists():
         return {}
-    with _naming_damage(file), file.open("rb") as stream:
-        recipe = yaml.safe_load(stream) or {}
+    try:
+        recipe = yaml.safe_load(file.read_bytes()) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{file} is damaged: {error}") from error
     settings = {}
     for name, section in recipe.items():
         if isinstance(section, dict):
@@ -145,28 +186,6 @@ def _read_settings(file: Path) -> dict[str, object]:
         else:  # such as `reward`
             settings[name] = section
     return settings
-
-
-def _read_first_group(file: Path) -> list[Episode]:
-    episodes: list[Episode] = []
-    with _naming_damage(file), file.open("rb") as stream:
-        for line in stream:
-            sample = json.loads(line)
-            if episodes and sample.get("branch"):
-                episodes[-1].append(sample)
-            elif episodes and (sample["group"] != episodes[0][0]["group"] or len(episodes) == READ_EPISODES):
-                break
-            else:
-                episodes.append([sample])
-    return episodes
-
-
-@contextmanager
-def _naming_damage(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{file} is damaged: {error}") from error
 
 
 def _reward_of(episode: Episode) -> float:

@@ -106,6 +106,9 @@ def _small_train(recipe: Recipe) -> Train:
         updates_per_step=updates,
         tokens_per_microbatch="auto",
         time_limit_minutes=None,
+        # Both hold what the real model made, which the small one can't take.
+        start_from=None,
+        from_rollouts=None,
     )
 
 
@@ -117,6 +120,9 @@ def _unchecked_settings(recipe: Recipe, small: Recipe) -> list[str]:
     for name in recipe.generation.vllm:
         if name not in small.generation.vllm:
             unchecked.append(f"the value of generation.vllm.{name}")
+    for name in ("start_from", "from_rollouts"):
+        if getattr(recipe.train, name):
+            unchecked.append(f"train.{name}, which is for the real model")
     if any(task.agent for task in recipe.tasks):
         unchecked.append("the agent's tools, since a random model calls none")
     if any(task.environment for task in recipe.tasks):
