@@ -67,8 +67,31 @@ def test_the_example_of_a_whole_grpo_loop_learns(tmp_path):
     assert (tmp_path / "grpo-model/model.safetensors").exists()
 
 
+def run_tutorial(folder, steps, shorter):
+    """Gives what the commands of these steps print, each followed by its exit status. `shorter` adds overrides."""
+    sections = (DOCS / "tutorial.md").read_text().split("\n## ")
+    script = "".join(re.findall(r"```bash\n(.*?)```", "".join(sections[step] for step in steps), re.DOTALL))
+    for words, overrides in shorter.items():
+        script = script.replace(words, f"{words} {overrides}")
+    command = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@" 2>&1; echo "[$1: $?]"; }}\n'
+    output = subprocess.check_output(["bash", "-c", command + script], cwd=folder, text=True)
+    print(output)
+    return output, re.findall(r"^\[[\w-]+: (\d+)\]$", output, re.MULTILINE)
+
+
 def test_the_tutorials_commands_run(tmp_path):
-    script = f'nemo-rl-mg() {{ {" ".join(runs.COMMAND)} "$@"; }}\n' + "".join(blocks("tutorial.md", "bash"))
-    script = script.replace("train quickstart", "train quickstart train.steps=1 validation.max_prompts=2")
-    output = subprocess.check_output(["bash", "-e", "-c", script], cwd=tmp_path, text=True)
+    shorter = {"train quickstart": "train.steps=1 validation.max_prompts=2"}
+    output, statuses = run_tutorial(tmp_path, [1, 4, 5, 6, 7], shorter)
+    assert set(statuses) == {"0"}
     assert all(part in output for part in ("report.html", "It fits", "pass  log-probs", "#SBATCH --account=mine"))
+
+
+def test_the_tutorials_wrong_reward_is_found_and_mended_and_then_teaches(tmp_path):
+    output, statuses = run_tutorial(tmp_path, [2, 3], {"train.steps=2": "validation.max_prompts=2"})
+    assert statuses == ["0", "1", "1", "0", "0", "0", "0"]  # an audit exits with 1 if it finds anything
+    quoted = [line for block in blocks("tutorial.md", "text") for line in block.splitlines() if line != "..."]
+    quoted += ["every sample has the reward 0, so the reward teaches nothing", "The reward is right on all 464 rows."]
+    assert [line for line in quoted if line not in output] == []
+    assert "Raised most" in output and "Lowered most" not in output
+    held_out = [row["validation/reward"] for row in runs.read_metrics(tmp_path / "runs/mended") if row["step"] % 4 == 0]
+    assert held_out[0] == 0 and held_out[-1] > 0.5
