@@ -12,6 +12,7 @@ import ray
 
 from nemo_rl_mg.distributed.heartbeat import Deadlines, Heartbeat, read_heartbeat
 from nemo_rl_mg.errors import InputError, RunError, WorkerDied
+from nemo_rl_mg.files import has_no_room
 
 START_SECONDS = 120  # that a process may take, on top of the deadline, for its first heartbeat
 POLL_SECONDS = 2
@@ -53,6 +54,8 @@ class Process:
             raise RunError(f"{self.name} failed with {cause}\nIts log is {self.log}") from error
         except ray.exceptions.RayError as error:
             cause = "its node ran out of memory" if "memory" in type(error).__name__.lower() else "its process ended"
+            if has_no_room(self.log.parent):  # a worker can't start, or print, without its log
+                cause += f", and the disk of {self.log.parent} is full"
             raise WorkerDied(f"{self.name} died: {cause}.\nIts log is {self.log}") from error
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl_mg.config.schema import Model
+from nemo_rl_mg.files import writing
 from nemo_rl_mg.models.configs import config_of
 from nemo_rl_mg.models.families import Family
 
@@ -96,7 +97,8 @@ def _write_factors(folder: Path, modules: Factors) -> None:
         # Copies, since projections that Megatron fuses share one A, and safetensors refuses shared memory.
         tensors[f"base_model.model.{name}.lora_A.weight"] = a.clone(memory_format=torch.contiguous_format)
         tensors[f"base_model.model.{name}.lora_B.weight"] = b.clone(memory_format=torch.contiguous_format)
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    with writing(folder):
+        save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
 def _write_config(folder: Path, model: Model, target_modules: list[str], target_parameters: list[str] | None) -> None:
@@ -112,4 +114,5 @@ def _write_config(folder: Path, model: Model, target_modules: list[str], target_
     )
     # The constructor would make a set of this, whose order in the file would differ from run to run.
     config.target_modules = target_modules
-    config.save_pretrained(str(folder))
+    with writing(folder):
+        config.save_pretrained(str(folder))

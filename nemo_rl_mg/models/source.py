@@ -16,6 +16,7 @@ from torch import Tensor
 from nemo_rl_mg.compat.cache import cached
 from nemo_rl_mg.config.schema import Model
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.files import write_text
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.configs import ModelConfig, config_of
 from nemo_rl_mg.models.folder import StoredTensor, stored_tensors
@@ -129,7 +130,7 @@ class Source:
         text = json.dumps(self.config.for_vllm(), indent=2)
 
         def write(folder: Path) -> None:
-            (folder / "config.json").write_text(text)
+            write_text(folder / "config.json", text)
 
         return cached(parent / xxhash.xxh3_64_hexdigest(text.encode()), write)
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from nemo_rl_mg import files
 from nemo_rl_mg.config import ResolvedRecipe, Role
 from nemo_rl_mg.distributed import groups
 from nemo_rl_mg.distributed.calls import wait
@@ -52,6 +53,7 @@ def export_checkpoint(recipe: ResolvedRecipe, saved: Path, folder: Path) -> None
         # Backed by files, so that the model need not fit in memory.
         for parameter in model.chunks[0].parameters():
             file = folder / "parameter"
+            files.reserve(file, parameter.nbytes)
             mapped = torch.from_file(str(file), shared=True, size=parameter.numel(), dtype=parameter.dtype)
             parameter.data = mapped.view_as(parameter)
             file.unlink()

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from nemo_rl_mg import files
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import InputError, nearest
 
@@ -99,12 +100,14 @@ class Trackers:
 def _tensorboard(recipe: ResolvedRecipe) -> Iterator[Writer]:
     from tensorboardX import SummaryWriter
 
-    with SummaryWriter(str(Path(recipe.output.dir, "tensorboard"))) as writer:
+    folder = Path(recipe.output.dir, "tensorboard")
+    with files.writing(folder), SummaryWriter(str(folder)) as writer:
 
         def write(step: int, metrics: dict[str, float]) -> None:
-            for name, value in metrics.items():
-                writer.add_scalar(name, value, step)
-            writer.flush()
+            with files.writing(folder):
+                for name, value in metrics.items():
+                    writer.add_scalar(name, value, step)
+                writer.flush()
 
         yield write
 
@@ -131,7 +134,7 @@ def _wandb(recipe: ResolvedRecipe) -> Iterator[Writer]:
         run.log({"step": step, **metrics})
 
     try:
-        id_file.write_text(run.id)
+        files.write_text(id_file, run.id)
         run.define_metric("*", step_metric="step")  # W&B's own step can't go back, as a resumed run's does
         yield write
     finally:
@@ -152,7 +155,7 @@ def _mlflow(recipe: ResolvedRecipe) -> Iterator[Writer]:
         experiment = client.get_experiment_by_name(experiment_name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(experiment_name)
         run = client.create_run(experiment_id, tags=options.get("tags"), run_name=options.get("run_name", folder.name))
-        id_file.write_text(run.info.run_id)
+        files.write_text(id_file, run.info.run_id)
     run_id = id_file.read_text()
 
     def write(step: int, metrics: dict[str, float]) -> None:

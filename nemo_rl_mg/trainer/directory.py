@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import math
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,6 +35,30 @@ def json_lines(rows: list[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, default=str) + "\n" for row in rows)
 
 
+class _LogFile(logging.FileHandler):
+    """On a full disk it says so once, where `logging` would print a traceback without the path for each line."""
+
+    _has_failed = False
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError as error:
+            self._report(error)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if isinstance(error, OSError):
+            self._report(error)
+        else:
+            super().handleError(record)
+
+    def _report(self, error: OSError) -> None:
+        if not self._has_failed:
+            print(f"Writing {self.baseFilename} failed: {error}", file=sys.stderr)
+        self._has_failed = True
+
+
 class RunDirectory:
     def __init__(self, recipe: ResolvedRecipe) -> None:
         self._recipe = recipe
@@ -57,7 +82,7 @@ class RunDirectory:
         self._lock.close()
 
     def log_handler(self) -> logging.Handler:
-        handler = logging.FileHandler(self.path / "logs/driver.log", encoding="utf-8", errors="backslashreplace")
+        handler = _LogFile(self.path / "logs/driver.log", encoding="utf-8", errors="backslashreplace")
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         return handler
 
@@ -90,8 +115,7 @@ class RunDirectory:
         kept = [row for row in rows if row["step"] <= step] if step > 0 else []
         repeated = rows[len(kept) :]
         if repeated:
-            with (self.path / "logs/repeated-metrics.jsonl").open("a") as file:
-                file.write(json_lines(repeated))
+            files.append_text(self.path / "logs/repeated-metrics.jsonl", json_lines(repeated))
         files.write_text(self.path / "metrics.jsonl", json_lines(kept))
 
         for folder in SAMPLE_FOLDERS.values():

@@ -8,6 +8,7 @@ from torch import Tensor
 from nemo_rl_mg.batch import Batch
 from nemo_rl_mg.commands.check_model.small import VOCABULARY
 from nemo_rl_mg.config import ResolvedRecipe
+from nemo_rl_mg.files import writing
 from nemo_rl_mg.policy.launch import start_worker
 from nemo_rl_mg.scores import Scores
 
@@ -46,7 +47,8 @@ def measure(recipe: ResolvedRecipe, folder: Path) -> None:
     scores = worker.scores([batch], reference=False, scoring={})
     assert scores is not None
     streams = {number: output.hidden_states for number, output in worker.layer_outputs([first_sequence()]).items()}
-    torch.save((scores.logprobs, streams), folder / "outputs.pt")
+    with writing(folder), (folder / "outputs.pt").open("wb") as file:  # given a path, torch hides the system's error
+        torch.save((scores.logprobs, streams), file)
 
     worker.backward([batch], _logprobs, scoring={})
     for weight in worker.optimizer.weights():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from nemo_rl_mg import files
 from nemo_rl_mg.commands.submit.options import (
     Options,
     check_gpus,
@@ -76,7 +77,7 @@ def submit(source: str, overrides: list[str]) -> str:
         if directory.is_finished(inputs.identity):
             return f"{directory.path} has finished.\n"
         script_file = directory.path / "job.sbatch"
-        script_file.write_text(script)
+        files.write_text(script_file, script)
     result = subprocess.run(["sbatch", script_file], capture_output=True, text=True, check=False)
     if result.returncode != 0:
         raise InputError(f"Slurm refused the job. Change slurm.options.\n{result.stderr.strip()}")

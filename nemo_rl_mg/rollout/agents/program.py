@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from nemo_rl_mg import plugins
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.files import writing
 from nemo_rl_mg.rollout.agents.jobs import ARGUMENTS, Job
 
 AgentFunction = Callable[..., Any]
@@ -41,12 +42,14 @@ def call_function(function: AgentFunction, job: Job, reward_file: Path) -> None:
     result = function(**{name: job.arguments[name] for name in wanted} | job.options)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
-    reward_file.write_text(json.dumps(result, default=_as_json, skipkeys=True))
+    with writing(reward_file):
+        reward_file.write_text(json.dumps(result, default=_as_json, skipkeys=True))
 
 
 def become_command(job: Job, episode_file: Path, reward_file: Path) -> NoReturn:
     assert job.command is not None
-    episode_file.write_text(json.dumps(job.arguments, default=_as_json))
+    with writing(episode_file):
+        episode_file.write_text(json.dumps(job.arguments, default=_as_json))
     os.environ["NEMO_RL_MG_EPISODE_FILE"] = str(episode_file)
     os.environ["NEMO_RL_MG_REWARD_FILE"] = str(reward_file)
     _point_clients_away(job)

@@ -10,6 +10,7 @@ from nemo_rl_mg.compat import simulated_gpu
 from nemo_rl_mg.compat.meta_device import MetaWeights, absent_world
 from nemo_rl_mg.config import ResolvedRecipe, load_recipe
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.files import write_text
 from nemo_rl_mg.models import runtime
 from nemo_rl_mg.models.configs import config_of, shape_of
 from nemo_rl_mg.processes import die_with_parent
@@ -45,7 +46,7 @@ def _build(request: Request, device: str, layer_spec: str) -> Architecture:
     from nemo_rl_mg.resolve.memory.built.layers import read_architecture
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(request.config))
+        write_text(Path(folder, "config.json"), json.dumps(request.config))
         recipe = _recipe(folder, request.has_mtp, device, layer_spec)
         config = config_of(recipe.model)
     with absent_world(0, recipe.trainer_ranks), runtime.parallel_state(recipe.parallel), MetaWeights():
