@@ -1,23 +1,24 @@
 """Reading recipes, with `defaults:`, overrides and interpolation, and writing them back."""
 
 import glob
-import io
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from nemo_rl_mg.config.interpolation import escape, interpolate
 from nemo_rl_mg.config.keys import ANY_SOURCE, explain, keys
+from nemo_rl_mg.config.prose import QUOTING, check_backslashes
 from nemo_rl_mg.config.recipe import Recipe
 from nemo_rl_mg.config.roles import check_roles
 from nemo_rl_mg.config.section import merged
+from nemo_rl_mg.config.template_file import is_jinja, template_text
 from nemo_rl_mg.config.upstream import check_passed_through
+from nemo_rl_mg.config.yaml_text import DEEPEST, MOST_CHARACTERS, YamlReader
 from nemo_rl_mg.errors import InputError, nearest
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -25,8 +26,12 @@ Values = dict[str, Any]
 
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
 CODE_KEYS = ("reward", "reward.function", "environment.name", "agent.name", "algorithm.advantage", "algorithm.loss")
-PATH_KEYS = ("model.name", "critic.model.name", "teacher.model.name", "data.train", "data.validation", *CODE_KEYS)
+MODEL_KEYS = tuple(f"{role}model.{key}" for role in ("", "critic.", "teacher.") for key in ("name", "tokenizer"))
+PATH_KEYS = (*MODEL_KEYS, "data.train", "data.validation", "data.chat_template", *CODE_KEYS)
 PATH_KEYS += ("train.start_from", "train.from_rollouts")
+
+MOST_FILES = 100  # that one recipe's `defaults` lead to, counting a file each time
+LARGEST_FILE_BYTES = 4 * MOST_CHARACTERS
 
 
 def bundled_recipes() -> dict[str, Path]:
@@ -41,15 +46,15 @@ def load_recipe(recipe: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
     """Check a recipe: a file, a bundled recipe's name or a mapping. `overrides` are `key=value` strings."""
     if isinstance(recipe, Recipe):
         label = "The recipe"
-        values = _escape_interpolations(recipe.model_dump())
+        values = escape(recipe.model_dump())
     elif isinstance(recipe, Mapping):
         label = "The recipe"
-        values = _inherit(dict(recipe), Path(), inheritors=())
+        values = _Files().inherit(dict(recipe), Path(), inheritors=())
     else:
         label = os.fspath(recipe)
         path = _find(label, Path())
         default_output = {"output": {"dir": f"runs/{path.stem}"}}
-        values = _merge(default_output, _read(path, inheritors=()))
+        values = _merge(default_output, _Files().read(path, inheritors=()))
     for override in overrides:
         values = _merge(values, _parse_override(override))
 
@@ -61,15 +66,17 @@ def load_recipe(recipe: RecipeSource, overrides: Iterable[str] = ()) -> Recipe:
 def _check(values: Values, label: str) -> Recipe:
     """`label` names the recipe in messages."""
     try:
-        # Only after all the merging, so that an interpolation follows an override.
-        interpolated: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+        interpolated = interpolate(values)  # only after all the merging, so that it follows an override
         recipe = Recipe.model_validate(_anchor_paths(interpolated, Path()))
         problems = check_passed_through(recipe)
         check_roles(recipe)
+        check_backslashes(recipe.data)
+        if isinstance(recipe.data.chat_template, str):
+            # As text, so that a checkpoint has it whatever becomes of its file.
+            template = template_text(recipe.data.chat_template)
+            recipe = recipe.replace(data=recipe.data.replace(chat_template=template))
     except InputError as error:
         problems = [str(error)]
-    except OmegaConfBaseException as error:
-        problems = [f"{error.full_key}: {str(error).splitlines()[0]}"]
     except ValidationError as error:
         problems = explain(error, interpolated)
     if problems:
@@ -79,13 +86,13 @@ def _check(values: Values, label: str) -> Recipe:
 
 def dump_recipe(recipe: Recipe) -> str:
     """YAML that loads as the same recipe, from any directory."""
-    values = _escape_interpolations(recipe.model_dump())
+    values = escape(recipe.model_dump())
     return OmegaConf.to_yaml(OmegaConf.create(values))
 
 
 def _find(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
-    if path.is_file():
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on an unknown user)
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
         return path.resolve()
     bundled = bundled_recipes()
     if name in bundled:
@@ -93,32 +100,54 @@ def _find(name: str, folder: Path) -> Path:
     raise InputError(f"There is no recipe file {path}, and no bundled recipe of that name.{nearest(name, bundled)}")
 
 
-def _read(path: Path, inheritors: tuple[Path, ...]) -> Values:
-    """`inheritors` are the files whose `defaults` have led here."""
-    if path in inheritors:
-        raise InputError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*inheritors, path)))}.")
-    try:
-        # As bytes, so that YAML's own reader takes a byte-order mark or UTF-16.
-        values: Any = OmegaConf.to_container(OmegaConf.load(io.BytesIO(path.read_bytes())))
-    except (OSError, ValueError, RecursionError, yaml.YAMLError, OmegaConfBaseException) as error:
-        reason = " ".join(str(error).replace('in "<file>", ', "at ").split())
-        raise InputError(f"{path} can't be read as a recipe: {reason}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold keys and values, not a list.")
-    return _inherit(values, path.parent, (*inheritors, path))
+class _Files:
+    """Reads a recipe and its `defaults`, which count towards the same limits."""
+
+    def __init__(self) -> None:
+        self._yaml = YamlReader()
+        self._count = 0
+
+    def read(self, path: Path, inheritors: tuple[Path, ...]) -> Values:
+        """`inheritors` are the files whose `defaults` have led here."""
+        if path in inheritors:
+            raise InputError(f"Recipes inherit in a circle: {' -> '.join(map(str, (*inheritors, path)))}.")
+        self._count += 1
+        if self._count > MOST_FILES:
+            raise InputError(f"{path}: a recipe's defaults may lead to at most {MOST_FILES} files, repeats included.")
+        try:
+            if path.stat().st_size > LARGEST_FILE_BYTES:
+                raise ValueError(f"it may have at most {LARGEST_FILE_BYTES:,} bytes.")
+            # As bytes, so that YAML's own reader takes a byte-order mark or UTF-16.
+            values = self._yaml.read(path.read_bytes())
+        except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+            raise InputError(f"{path} can't be read as a recipe: {_reason(error)}") from error
+        if values is None:
+            return {}
+        if not isinstance(values, dict):
+            kind = "a list" if isinstance(values, list) else "one value"
+            raise InputError(f"{path} must hold keys and values, not {kind}.")
+        return self.inherit(values, path.parent, (*inheritors, path))
+
+    def inherit(self, values: Values, folder: Path, inheritors: tuple[Path, ...]) -> Values:
+        """Later `defaults` win over earlier ones, and the recipe's own values over them all."""
+        defaults = values.pop("defaults", None) or []
+        if not isinstance(defaults, list):
+            defaults = [defaults]
+        inherited: Values = {}
+        for name in defaults:
+            parent = self.read(_find(str(name), folder), inheritors)
+            inherited = _merge(inherited, parent)
+        # Before the merge, after which nothing says which file named a path.
+        return _merge(inherited, _anchor_paths(values, folder))
 
 
-def _inherit(values: Values, folder: Path, inheritors: tuple[Path, ...]) -> Values:
-    """Later `defaults` win over earlier ones, and the recipe's own values over them all."""
-    defaults = values.pop("defaults", None) or []
-    if not isinstance(defaults, list):
-        defaults = [defaults]
-    inherited: Values = {}
-    for name in defaults:
-        parent = _read(_find(str(name), folder), inheritors)
-        inherited = _merge(inherited, parent)
-    # Before the merge, after which nothing says which file named a path.
-    return _merge(inherited, _anchor_paths(values, folder))
+def _reason(error: Exception) -> str:
+    reason = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+    if isinstance(error, yaml.reader.ReaderError):
+        return f"{reason}. Save it as UTF-8."
+    if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+        return f"{reason}. Indent with spaces. {QUOTING}"
+    return reason
 
 
 def _merge(base: Values, changes: Values) -> Values:
@@ -133,13 +162,15 @@ def _parse_override(override: str) -> Values:
     key, equals, text = override.partition("=")
     if not key or not equals:
         raise InputError(f"An override is key=value, not {override!r}.")
+    if key.count(".") >= DEEPEST:
+        raise InputError(f"The override {override!r:.200} may nest at most {DEEPEST} deep.")
     value: Any = text
     if not _stays_text(key, text):
         try:
-            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-        except (yaml.YAMLError, OmegaConfBaseException) as error:
-            raise InputError(f"The value of the override {override!r} is not valid YAML.") from error
-        value = parsed["value"]
+            value = YamlReader().read(text)
+        except (ValueError, RecursionError, yaml.YAMLError) as error:
+            reason = getattr(error, "problem", error)
+            raise InputError(f"The value of the override {override!r:.200} is not valid YAML: {reason}") from error
     for part in reversed(key.split(".")):
         value = {part: value}
     return dict(value)
@@ -149,6 +180,8 @@ def _stays_text(key: str, text: str) -> bool:
     """For a key that takes text it does, whatever YAML would make of a colon or a hash in it."""
     if key not in keys():
         return False
+    if key == "data.chat_template":
+        return text.lower() not in ("true", "false", "yes", "no", "on", "off")
     allowed = keys()[key].allowed
     is_list = "list" in allowed and text.startswith("[")
     return allowed.startswith("text") and text != "null" and not is_list
@@ -196,22 +229,10 @@ def _anchor_argument(argument: Any, folder: Path) -> Any:
 
 def _anchor_path(name: str, folder: Path) -> str:
     """Not with pathlib, which raises on an unknown user or a long name."""
-    if not name:
+    if not name or "\0" in name or is_jinja(name):
         return name
     for base in (Path(), folder):
         path = base / os.path.expanduser(name)  # noqa: PTH111
         if os.path.exists(path) or glob.glob(str(path), recursive=True):  # noqa: PTH110, PTH207
             return str(path.absolute())
     return name
-
-
-def _escape_interpolations(values: Any) -> Any:
-    """Keep a `${` in resolved text from being read as an interpolation."""
-    if isinstance(values, dict):
-        return {key: _escape_interpolations(value) for key, value in values.items()}
-    if isinstance(values, list):
-        return [_escape_interpolations(value) for value in values]
-    if isinstance(values, str):
-        # OmegaConf's rule: one backslash escapes the `${`, and those that were already before it are doubled.
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", values)
-    return values

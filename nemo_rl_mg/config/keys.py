@@ -130,7 +130,7 @@ def _sentence(problem: ErrorDetails, key: str, values: dict[str, Any]) -> str:
         given = values
         for part in key.split("."):
             given = given[part]
-        return f"{key} must be {keys()[key].allowed}, not {json.dumps(given, default=str)}."
+        return f"{key} must be {keys()[key].allowed}, not {_shown(given)}."
     return f"{key} is a section, not a value. Its keys are {', '.join(_keys_in(key))}."
 
 
@@ -146,7 +146,11 @@ def _sentence_of_source(problem: ErrorDetails, path: list[str]) -> str:
     if path[3] in ("agent", "environment") and len(path) > 4:
         key = ".".join(path[:5])
         known_as = ".".join(path[3:5])
-    return f"{key} must be {keys()[known_as].allowed}, not {json.dumps(problem['input'], default=str)}."
+    return f"{key} must be {keys()[known_as].allowed}, not {_shown(problem['input'])}."
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=str, skipkeys=True)[:200]
 
 
 def _keys_in(section: str) -> list[str]:

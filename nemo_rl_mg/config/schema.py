@@ -25,6 +25,8 @@ class Lora(Section):
 class Model(Section):
     name: Text
     """A Hugging Face hub id, or a folder."""
+    tokenizer: Text | None = None
+    """Likewise, for a tokenizer and chat template in place of the model's own. Exports get them."""
     config_overrides: dict[str, Any] = {}
     """Changes to the text model's `config.json`, such as `rope_parameters`. Trainer, engines and exports get them."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -188,8 +190,10 @@ class Data(Section):
     """By default, the model's length less `generation.max_new_tokens`."""
     long_prompts: Literal["drop", "refuse"] = "drop"
     """What becomes of a longer prompt. Dropped ones are counted."""
-    chat_template: bool = True
-    """Render prompts with the model's chat template. A string becomes one user message."""
+    chat_template: bool | Text = True
+    """true is the tokenizer's own, and text is Jinja or a file of it. With false, prompts are used as they are."""
+    decimal_comma: bool | None = None
+    """Whether an answer such as `3,5` means 3.5. By default, a file that leaves this in doubt gets a message."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
     prompt_template: Text | None = None
@@ -232,6 +236,8 @@ class Sampling(Section):
 class Generation(Sampling):
     max_new_tokens: Count = 512
     """The longest response, in which an environment's tokens count too. For an agent, that of each call."""
+    stop: Text | list[Text] = []
+    """A reply also ends with the token that completes one of these strings, and keeps that token."""
     tool_parser: Text | None = None
     """One of vLLM's, such as `hermes`, which reads a reply's tool calls. By default, the chat template decides."""
     reasoning_parser: Text | None = None
@@ -266,6 +272,10 @@ class Generation(Sampling):
     """In each sync, compare a checksum of every slice that an engine gets with that of the trainer's weight."""
     vllm: dict[str, Any] = {}
     """Fields of vLLM's `EngineArgs`, passed through."""
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
 
     @property
     def draft_tokens(self) -> int:
