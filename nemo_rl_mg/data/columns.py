@@ -11,11 +11,14 @@ import xxhash
 from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.messages import Messages, is_message, is_trained_reply, read_messages, without_nulls
 from nemo_rl_mg.data.rows import Row
+from nemo_rl_mg.data.sharegpt import from_sharegpt, is_sharegpt
+from nemo_rl_mg.data.written_answers import with_decimal_point
 from nemo_rl_mg.errors import InputError, nearest
 
 Ranks = tuple[tuple[str, ...], ...]
 
 PROMPTS = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
+CONVERSATIONS = ("conversations", "conversation")  # the prompt, if none of those is there
 # A name in an earlier rank wins: next to an `answer`, a `solution` is the working.
 ANSWERS: Ranks = (
     ("reward_model.ground_truth",),
@@ -29,7 +32,7 @@ COMPLETIONS: Ranks = (
     ("answer", "target"),
 )
 SOURCES = ("data_source", "problem_source")
-GSM8K_FINAL_ANSWER = re.compile(r"\n#### *(.+?)\s*$")
+GSM8K_MARKER = "####"
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ class Columns:
     answer: str | None
     source: str | None
     completion: str | None = None  # the prompt's own column, if its messages have the replies
+    has_decimal_commas: bool = False
 
     @classmethod
     def recognise(cls, row: Row, options: Data, needs_answer: bool, needs_completion: bool = False) -> Self:
@@ -101,7 +105,7 @@ class Columns:
         # In verl's layout it is `prompt`, whatever other columns there are.
         is_verl = "reward_model.ground_truth" in names and "prompt" in names
         prompt_names = ("prompt",) if is_verl else PROMPTS
-        prompt = names.require("prompt", options.prompt_column, (prompt_names,))
+        prompt = names.require("prompt", options.prompt_column, (prompt_names, CONVERSATIONS))
         sources = names.among(SOURCES)
         source = sources[0] if sources else None
 
@@ -118,13 +122,15 @@ class Columns:
             answer = names.require("answer", options.answer_column, ANSWERS)
         else:
             answer = names.find("answer", options.answer_column, ANSWERS)
-        return cls(prompt, answer, source)
+        return cls(prompt, answer, source, has_decimal_commas=bool(options.decimal_comma))
 
     def read(self, row: Row, has_padding: bool = False) -> Example:
         """`has_padding` says that a null in a nested mapping stands for a key that only other rows have."""
 
         def cell(name: str) -> object:
             value = _value_at(row, name)
+            if is_sharegpt(value):
+                value = from_sharegpt(value, name, system=row.get("system") if name == self.prompt else None)
             return without_nulls(value) if has_padding else value
 
         prompt = _text_or_messages(cell(self.prompt), self.prompt)
@@ -136,7 +142,7 @@ class Columns:
             if self.completion == self.prompt:
                 prompt = messages[:first_reply]
         tools = cell("tools") if "tools" in row else cell("functions")  # the second is the API's older name
-        return Example(row, prompt, self._read_answer(row), self.read_source(row), completion, tools)
+        return Example(row, prompt, self.read_answer(row), self.read_source(row), completion, tools)
 
     def as_written(self, row: Row) -> tuple[object, object]:
         """The prompt and the completion, for a fingerprint. Checkpoints store that, so this form must not change."""
@@ -155,6 +161,12 @@ class Columns:
         roles = [message.get("role") for message in prompt]
         first_reply = roles.index("assistant") if "assistant" in roles else len(roles)
         return prompt[:first_reply], prompt[first_reply:]
+
+    def read_answer(self, row: Row) -> object:
+        answer = _value_at(row, self.answer)
+        if isinstance(answer, str):
+            answer = _final_answer(answer)
+        return with_decimal_point(answer) if self.has_decimal_commas else answer
 
     def read_source(self, row: Row) -> str | None:
         source = _value_at(row, self.source)
@@ -184,19 +196,19 @@ class Columns:
             raise InputError(f"{self.completion} must have a reply of the assistant's, which follows the prompt.")
         return replies[0]
 
-    def _read_answer(self, row: Row) -> object:
-        answer = _value_at(row, self.answer)
-        if isinstance(answer, str):
-            final_answer = GSM8K_FINAL_ANSWER.search(answer)
-            if final_answer:
-                return final_answer[1]
-        return answer
-
 
 def names_a_prompt(options: Data, cells: list[str]) -> bool:
     """Whether these cells could be a header. A nested column, such as info.question, is there by its outer name."""
-    wanted = (_outer_name(options.prompt_column),) if options.prompt_column else PROMPTS
+    wanted = (_outer_name(options.prompt_column),) if options.prompt_column else (*PROMPTS, *CONVERSATIONS)
     return any(_outer_name(cell) in wanted for cell in cells)
+
+
+def _final_answer(answer: str) -> str:
+    """72 for a worked solution whose last line is "#### 72", as in GSM8K."""
+    _, line_break, last_line = answer.rstrip().rpartition("\n")
+    if line_break and last_line.startswith(GSM8K_MARKER):
+        return last_line.removeprefix(GSM8K_MARKER).lstrip() or answer
+    return answer
 
 
 def _normalise(name: str) -> str:
@@ -242,6 +254,8 @@ def _as_messages(completion: str | Messages) -> Messages:
 
 
 def _has_replies(value: object) -> bool:
+    if is_sharegpt(value):
+        value = from_sharegpt(value, "its conversation")
     if not isinstance(value, list):
         return False
     messages = [message for message in value if is_message(message)]

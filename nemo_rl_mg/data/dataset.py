@@ -18,6 +18,7 @@ from nemo_rl_mg.data.columns import Columns, Example, names_a_prompt
 from nemo_rl_mg.data.rows import Row
 from nemo_rl_mg.data.stream import Share, Stream
 from nemo_rl_mg.data.tables import Table, open_tables
+from nemo_rl_mg.data.written_answers import check_answers
 from nemo_rl_mg.errors import InputError, nearest
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ class Dataset:
         for part in self._parts:
             for index, row in enumerate(part.table.rows(0, min(len(part.table), checked_rows_per_table))):
                 prompt_hashes.append(hash(str(self._read(part, index, row).prompt)))
+            # A CSV file has been parsed in full already, and any of its rows may show how it writes numbers.
+            self._check_answers(part, len(part.table) if part.table.delimiter else checked_rows_per_table)
         self.repeats = len(prompt_hashes) - len(set(prompt_hashes))
         log.info("data.%s: %s", split, self._describe(checked_rows=len(prompt_hashes)))
 
@@ -129,6 +132,18 @@ class Dataset:
             if self._recipe.needs_rewards and not task.has_rewards:
                 raise InputError(f"its data source, {example.source}, has no reward, environment or agent.")
         return example
+
+    def _check_answers(self, part: _Part, most_rows: int) -> None:
+        """Those that the math reward will read. A reward of the user's own may know how they are written."""
+        if not self._recipe.generates or not any(task.needs_answer for task in self._recipe.tasks):
+            return
+        rows = enumerate(part.table.rows(0, min(len(part.table), most_rows)))
+        answers = (
+            (index, part.columns.read_answer(row))
+            for index, row in rows
+            if self._task_of(part.source or part.columns.read_source(row)).needs_answer
+        )
+        check_answers(part.table, answers, knows_decimal_mark=self._recipe.data.decimal_comma is not None)
 
     def _rows_by_source(self) -> dict[str | None, "array[int]"]:
         """This reads every row of a table that has a column of sources."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemo_rl_mg.data.rows import BLOCK_ROWS, Row
-from nemo_rl_mg.errors import InputError, nearest
+from nemo_rl_mg.errors import InputError, RunError, nearest
+from nemo_rl_mg.files import is_full_disk
 
 if TYPE_CHECKING:
     import datasets
@@ -19,6 +20,7 @@ class HubTable:
     """Its splits may be a sum, such as train[:100]+test. Each term of that is one part."""
 
     pads_with_nulls = True
+    delimiter: str | None = None
 
     def __init__(self, name: str, key: str) -> None:
         self.name = name
@@ -35,6 +37,8 @@ class HubTable:
         except InputError as error:
             raise InputError(f"{key}: {name}: {error}") from None
         except Exception as error:
+            if is_full_disk(error) or "Not enough disk space" in str(error):  # the second is its own forecast
+                raise RunError(f"{key}: the disk of {_caches()} has no room for {name}.") from error
             reason = " ".join(str(error).split())  # on one line
             raise InputError(f"{key}: {name} is not a file, and the hub did not give it: {reason}") from error
 
@@ -54,6 +58,14 @@ class HubTable:
 
     def place(self, index: int) -> str:
         return f"{self.name}, row {index + 1}"
+
+
+def _caches() -> str:
+    """Files are downloaded to the first, and prepared in the second."""
+    import datasets
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return f"{HF_HUB_CACHE} or {datasets.config.HF_DATASETS_CACHE}"
 
 
 def _load_split(repository: str, config: str | None, term: str) -> "datasets.table.Table":

@@ -5,21 +5,27 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from nemo_rl_mg.data.rows import DEEPEST_ROW, NumberedRows, Row, check_text
+from nemo_rl_mg.data.json_frames import rows_of_frame
+from nemo_rl_mg.data.rows import DEEPEST_ROW, HeaderTest, NumberedRows, Row, check_text
 from nemo_rl_mg.errors import InputError
 
-ROW_START = re.compile(r"[^\s,]")  # whitespace and commas lie between rows
+# Whitespace and commas lie between rows, and so does ][ where `datasets` has written a list for each batch.
+BETWEEN_ROWS = re.compile(r"(?:[\s,]++|\]\s*+\[)*+")
+START_OF_LIST = re.compile(r"\s*+\[\s*+(\{|$)")
 
 
 def read_json_lines(path: Path, lines: Iterator[str]) -> NumberedRows:
     for line_number, line in enumerate(lines, 1):
+        if line_number == 1 and START_OF_LIST.match(line):
+            raise InputError(f"{path}, line 1: a row must be an object. If the file is one list, name it .json.")
         if line.strip():
             yield line_number, parse_row(path, line_number, line)
 
 
-def read_json(path: Path, text: str) -> NumberedRows:
-    """A list of objects, or one object after another."""
-    if text.lstrip().startswith("["):
+def read_json(path: Path, text: str, is_header: HeaderTest) -> NumberedRows:
+    """A list of objects, one object after another, or a whole table as one object."""
+    is_list = text.lstrip().startswith("[")
+    if is_list:
         if not text.rstrip().endswith("]"):
             raise InputError(f"{path} is cut short: its list never ends.")
         # Without its brackets, a list is one object after another too, and each is still on the same line.
@@ -27,15 +33,28 @@ def read_json(path: Path, text: str) -> NumberedRows:
 
     line_number = 1
     previous_start = 0
-    match = ROW_START.search(text)
-    while match:
-        start = match.start()
+    start = _next_row(text, 0)
+    while start < len(text):
         line_number += text.count("\n", previous_start, start)
         row, end = _parse_row_at(path, line_number, text, start)
-        check_text(path, line_number, text[start:end])
-        yield line_number, row
+        next_start = _next_row(text, end)
+        is_whole_file = not is_list and next_start == len(text) and not text[:start].strip()
+        rows = rows_of_frame(row, is_header) if is_whole_file else None
+        if rows is None:
+            check_text(path, line_number, text[start:end])
+            yield line_number, row
+        else:
+            for row in rows:
+                check_text(path, line_number, json.dumps(row, ensure_ascii=False))
+                yield line_number, row
         previous_start = start
-        match = ROW_START.search(text, end)
+        start = next_start
+
+
+def _next_row(text: str, position: int) -> int:
+    gap = BETWEEN_ROWS.match(text, position)
+    assert gap is not None  # it may be empty
+    return gap.end()
 
 
 def parse_row(path: Path, line_number: int, text: str) -> Row:

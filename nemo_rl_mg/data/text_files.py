@@ -8,11 +8,12 @@ import itertools
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 
-from nemo_rl_mg.data.csv_rows import read_csv
+from nemo_rl_mg.data.csv_rows import Header, has_plain_quotes, read_csv, read_header
 from nemo_rl_mg.data.json_rows import read_json, read_json_lines
 from nemo_rl_mg.data.rows import LARGEST_ROW, HeaderTest, NumberedRows, check_text
 from nemo_rl_mg.errors import InputError
@@ -30,7 +31,8 @@ DECOMPRESSORS: dict[str, Callable[[Path], BinaryFile]] = {
     ".xz": lzma.LZMAFile,
     ".zst": _open_zstd,
 }
-KINDS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+USUAL_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}  # Excel saves its tab-separated text as .txt
+KINDS = (".jsonl", ".ndjson", ".json", *USUAL_DELIMITERS)
 
 
 def kind_of(path: Path) -> str:
@@ -41,17 +43,33 @@ def kind_of(path: Path) -> str:
     return suffix
 
 
-def read_rows(path: Path, is_header: HeaderTest) -> NumberedRows:
-    kind = kind_of(path)
+def header_of(path: Path, is_header: HeaderTest) -> Header | None:
+    """None for JSON, and for a blank file."""
+    if kind_of(path) not in USUAL_DELIMITERS:
+        return None
+    with _reading(path) as text:
+        return read_header(path, _checked_lines(path, text), is_header, USUAL_DELIMITERS[kind_of(path)])
+
+
+def read_rows(path: Path, header: Header | None, is_header: HeaderTest) -> NumberedRows:
+    quotes_are_text = False
+    if header and header.delimiter == "\t":
+        with _reading(path) as text:
+            quotes_are_text = has_plain_quotes(path, _checked_lines(path, text), header)
+    with _reading(path) as text:
+        if header:
+            yield from read_csv(path, _checked_lines(path, text), header, quotes_are_text)
+        elif kind_of(path) == ".json":
+            yield from read_json(path, text.read(), is_header)
+        else:
+            yield from read_json_lines(path, _checked_lines(path, text))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
         with _open(path) as file:
-            text = _as_text(file)
-            if kind in (".csv", ".tsv"):
-                yield from read_csv(path, _checked_lines(path, text), is_header)
-            elif kind == ".json":
-                yield from read_json(path, text.read())
-            else:
-                yield from read_json_lines(path, _checked_lines(path, text))
+            yield _as_text(file)
     except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"{path} can't be read: {error}") from error
 

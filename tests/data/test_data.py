@@ -137,6 +137,7 @@ def test_an_ambiguous_file_lists_the_candidates_and_a_named_column_settles_it(tm
         ("a.jsonl.gz", gzip.compress(b"x" * 20_000_000, 1, mtime=0), "line 1: a row may have at most"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "can't be read"),
         ("a.jsonl", "\n", "has no rows"),
+        ("a.jsonl", json.dumps(ROWS, indent=1), r"one list, name it \.json"),
         ("a.json", json.dumps(ROWS, indent=1)[:-30], "cut short"),
         ("a.json", json.dumps([*ROWS, {"answer": 1}], indent=1), "line 14: prompt must be"),
         ("a.csv", as_csv().encode("cp1252"), "line 3: this is not UTF-8"),
@@ -146,7 +147,7 @@ def test_an_ambiguous_file_lists_the_candidates_and_a_named_column_settles_it(tm
         ("a.csv", "text;gold\nQ;1\n", "Its columns are text, gold"),
         ("a.parquet", b"PAR1", "can't be read as parquet"),
         ("a.parquet", as_parquet([*ROWS * 100, {"prompt": None, "answer": "1"}]), "row 301: prompt must be"),
-        ("a.xlsx", b"", "must end in"),
+        ("a.pdf", b"", "must end in"),
     ],
     ids=lambda value: str(value)[:20],
 )
