@@ -10,13 +10,13 @@ import numpy as np
 from torch import Tensor
 
 from nemo_rl_mg.batch import Batch
-from nemo_rl_mg.data.chat import Chat
+from nemo_rl_mg.data.chat import count_in_words
 from nemo_rl_mg.data.columns import Example
 from nemo_rl_mg.data.messages import Messages, is_message
 from nemo_rl_mg.data.prompts import Prompt
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
-from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.policy.handle import Policy
 from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rollout.sampler import Sampler
@@ -33,12 +33,14 @@ class Generator:
         self._policy = policy
         self._recipe = policy.recipe
         self._most_tokens = longest_prompt(self._recipe) + self._recipe.generation.max_new_tokens
-        self._chat = Chat(hub.fetch(self._recipe.model.name), self._recipe.data)
+        self._chat = load_chat(self._recipe)
         build_kernels(self._recipe)
         self._exits = ExitStack()
         self._weight_sync = self._exits.enter_context(engines_beside(policy, self._chat.stop_ids))
         drafts_by_lookup = self._recipe.generation.speculation == "lookup"
-        self._sampler = Sampler(self._weight_sync.engines, self._recipe.train.seed, keeps_responses=drafts_by_lookup)
+        self._sampler = Sampler(
+            self._weight_sync.engines, self._recipe.train.seed, drafts_by_lookup, self._chat.stop_strings
+        )
         self._prompts_seen = 0  # it goes into each seed, so no call repeats another's samples
 
     def __enter__(self) -> Self:
@@ -95,7 +97,7 @@ class Generator:
         try:
             if isinstance(prompt, str) or _is_messages(prompt):
                 formatted = self._chat.format_prompt(prompt)
-                ids = self._chat.encode(formatted)
+                ids = self._chat.encode(formatted, most=self._most_tokens)
             else:
                 ids = _token_ids(prompt, self._policy.shape.vocab_size)
                 formatted = ""
@@ -114,7 +116,8 @@ class Generator:
             limit = f"data.max_prompt_tokens + generation.max_new_tokens, {self._most_tokens}"
         else:
             limit = f"the model's {self._most_tokens}"
-        raise InputError(f"its {tokens} tokens and {max_new_tokens} new ones are more than {limit}.")
+        count = count_in_words(tokens, self._most_tokens)
+        raise InputError(f"its {count} tokens and {max_new_tokens} new ones are more than {limit}.")
 
 
 def _positive(name: str, value: int | None, default: int) -> int:

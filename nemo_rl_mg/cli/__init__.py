@@ -160,12 +160,13 @@ def export(
     run_dir: Annotated[Path, typer.Argument(help="A run directory, or one of its checkpoints.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     model: Annotated[str | None, typer.Option(help="The run's initial model, if it has moved.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="Likewise, the run's model.tokenizer.")] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder. It needs no GPU."""
     from nemo_rl_mg.commands.export import export
 
     with upstream_output_to(Path(os.devnull)):
-        checkpoint = export(run_dir, out_dir, model)
+        checkpoint = export(run_dir, out_dir, model, tokenizer)
     print(f"Step {checkpoint.step} is in {out_dir}")
 
 
@@ -192,9 +193,12 @@ def report(
 ) -> None:
     """Write a run's curves and samples as one HTML page."""
     from nemo_rl_mg.commands.report.page import render
+    from nemo_rl_mg.files import writing
 
     output = output or run_dirs[0] / "report.html"
-    output.write_text(render(run_dirs, where or []), encoding="utf-8", errors="backslashreplace")
+    page = render(run_dirs, where or [])
+    with writing(output):
+        output.write_text(page, encoding="utf-8", errors="backslashreplace")
     print(output)
 
 

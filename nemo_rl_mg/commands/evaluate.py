@@ -15,7 +15,7 @@ from nemo_rl_mg.distributed.cluster import Cluster
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.inference.pool import EnginePool, start_engines
-from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve, resolve_roles
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.demonstrations import demonstration
@@ -46,7 +46,7 @@ def evaluate(written: Recipe) -> Metrics:
         roles = resolve_roles(recipe) if has_validation_loss(recipe) else None
         with terminal.stage("Reading the model and the data"):
             rows = Dataset(recipe, "validation")
-            chat = Chat(hub.fetch(recipe.model.name), recipe.data)
+            chat = load_chat(recipe)
             prompts = validation_prompts(rows, chat, recipe)
             if roles:
                 prepare_models(roles, chat)

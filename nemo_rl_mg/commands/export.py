@@ -4,17 +4,24 @@ from pathlib import Path
 
 from nemo_rl_mg import files
 from nemo_rl_mg.config import ResolvedRecipe, load_recipe
+from nemo_rl_mg.config.interpolation import escape
 from nemo_rl_mg.errors import DamagedCheckpoint, InputError
 from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.policy import manifest
 from nemo_rl_mg.resolve.defaults import fill_in
 from nemo_rl_mg.trainer.checkpoints import Checkpoint, Checkpoints
 
 
-def export(source: Path, folder: Path, model: str | None = None) -> Checkpoint:
-    """`source` is a checkpoint, or a run directory for its newest whole one. `model` is where its model is now."""
+def export(source: Path, folder: Path, model: str | None = None, tokenizer: str | None = None) -> Checkpoint:
+    """`source` is a checkpoint, or a run directory for its newest whole one.
+
+    `model` and `tokenizer` are where the run's own are now.
+    """
     checkpoint = _find_checkpoint(source)
-    recipe = _export_recipe(checkpoint, model)
+    recipe = _export_recipe(checkpoint, model, tokenizer)
+    if recipe.model.tokenizer:
+        load_chat(recipe)  # which fails now if it has moved, and not after the weights are written
     if recipe.model.lora:
         _check_base_model(checkpoint, recipe.model.name)
     with files.new_folder(folder.absolute()) as draft:
@@ -41,12 +48,17 @@ def _find_checkpoint(source: Path) -> Checkpoint:
     raise InputError(f"{source} is neither a checkpoint nor a run directory that has a whole one.")
 
 
-def _export_recipe(checkpoint: Checkpoint, model: str | None) -> ResolvedRecipe:
+def _export_recipe(checkpoint: Checkpoint, model: str | None, tokenizer: str | None) -> ResolvedRecipe:
     """For this process's CPU, whatever the device, the layers and the layout that saved the checkpoint."""
-    saved_model = checkpoint.state["recipe"]["model"]
-    portable_model = saved_model | {"layer_spec": "portable", "megatron": {}}
-    overrides = [f"model.name={model}"] if model else []
-    recipe = load_recipe({"model": portable_model, "cluster": {"device": "cpu"}}, overrides)
+    saved = checkpoint.state["recipe"]
+    values = {
+        "model": saved["model"] | {"layer_spec": "portable", "megatron": {}},
+        "cluster": {"device": "cpu"},
+        "data": {"chat_template": saved["data"]["chat_template"]},
+        "generation": {"stop": saved["generation"].get("stop", [])},  # release 6633f5b had no such key
+    }
+    overrides = [f"model.{key}={name}" for key, name in (("name", model), ("tokenizer", tokenizer)) if name]
+    recipe = load_recipe(escape(values), overrides)
     return fill_in(recipe, here=True)
 
 

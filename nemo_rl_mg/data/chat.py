@@ -1,5 +1,7 @@
 """The one place where text becomes tokens."""
 
+import logging
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,26 +11,56 @@ import numpy as np
 from nemo_rl_mg.config.schema import Data
 from nemo_rl_mg.data.messages import Message, Messages, is_trained_reply, read_messages
 from nemo_rl_mg.data.template import QUESTION, Template
+from nemo_rl_mg.data.template_checks import USUAL_ROLES, check_own_template, check_role, warn_of_unread_options
 from nemo_rl_mg.data.tokenizer import load_tokenizer, read_stop_ids
 from nemo_rl_mg.data.tools import Tools
 from nemo_rl_mg.errors import InputError
 
+log = logging.getLogger(__name__)
+
 HARMONY_END = "<|end|>"  # gpt-oss ends a reply with <|return|>, which its template then rewrites as this
 CHARACTERS_PER_TOKEN = 8  # more than most text has
 CUT_TOKENS = 1000  # far more than cutting a text can add to its tokens
+NAME_A_TEMPLATE = "Give a Jinja file in data.chat_template, or name a chat model in model.tokenizer to take its own."
+SPELT_LINE_BREAK = re.compile(r"\\n(?![a-z])")  # not the start of a LaTeX command
 
 
 class Chat:
     """Except for `format_prompt`, it takes messages as `read_messages` gives them."""
 
-    def __init__(self, folder: Path, options: Data) -> None:
+    def __init__(
+        self, folder: Path, options: Data, stop_strings: tuple[str, ...] = (), key: str = "model.name"
+    ) -> None:
+        """`key` is the recipe's key that named the folder."""
         self._options = options
-        self.tokenizer = load_tokenizer(folder)
-        if options.chat_template and not self.tokenizer.chat_template:
-            raise InputError(
-                "model.name has no chat template. Set data.chat_template=false, to use prompts as they are."
-            )
+        self.tokenizer = load_tokenizer(folder, key)
+        self._set_template(key)
+        self._checked_roles = set(USUAL_ROLES)
         self.stop_ids = read_stop_ids(folder, self.tokenizer.eos_token_id)
+
+        # A stop string that is a special token, such as <|im_end|>, closes a turn just as the EOS token does.
+        added = self.tokenizer.added_tokens_decoder
+        special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.stop_ids |= {special_ids[string] for string in stop_strings if string in special_ids}
+        self.stop_strings = tuple(string for string in stop_strings if string not in special_ids)
+        for string in filter(SPELT_LINE_BREAK.search, stop_strings):
+            log.warning('generation.stop: %s has a backslash and an n. For a line break, write ["\\n"].', string)
+
+    def _set_template(self, key: str) -> None:
+        variables = self._options.chat_template_options
+        if not self._options.chat_template:
+            if variables:
+                log.warning("With data.chat_template=false, nothing reads %s.", ", ".join(variables))
+            return
+        if isinstance(self._options.chat_template, str):
+            self.tokenizer.chat_template = self._options.chat_template
+            check_own_template(self.tokenizer, variables)
+        elif not self.tokenizer.chat_template:
+            raise InputError(
+                f"{key} has no chat template. {NAME_A_TEMPLATE} "
+                "If your prompts are text and not messages, data.chat_template=false uses them as they are."
+            )
+        warn_of_unread_options(self.tokenizer, variables)
 
     @cached_property
     def template(self) -> Template:
@@ -42,10 +74,11 @@ class Chat:
         """With the recipe's prompt template and system prompt."""
         if not self._options.chat_template:
             if not isinstance(prompt, str):
-                raise InputError("a prompt of messages needs data.chat_template.")
+                raise InputError(f"a prompt of messages {self._needs_a_template()}")
             return self._apply_prompt_template(prompt)
 
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt)
+        self._check_roles(messages)
         user_messages = [message for message in messages if message["role"] == "user"]
         if user_messages:
             last = user_messages[-1]
@@ -96,16 +129,27 @@ class Chat:
             return ids[first + 1 :]
         return ids
 
-    def encode_turns(self, prompt: str | Messages, completion: Messages, tools: Tools | None) -> list[np.ndarray]:
+    def without_repeated_stop(self, text: str, reply_ids: np.ndarray) -> str:
+        """`text` is what follows a reply. If that ended in "\\nUser:", the template need not write it again."""
+        for string in self.stop_strings:
+            if text.startswith(string) and self.decode(reply_ids, markup=True).endswith(string):
+                return text.removeprefix(string)
+        return text
+
+    def encode_turns(
+        self, prompt: str | Messages, completion: Messages, tools: Tools | None, most: int | None = None
+    ) -> list[np.ndarray]:
         """What follows a prompt: a reply, what comes before the next, that reply, and so on.
 
         They are the tokens of an episode in which the model gave these replies, so no turn is rewritten later.
+        Far more than `most` tokens give only enough of them to show that.
         """
         if isinstance(prompt, str):
             if len(completion) > 1 or completion[0].get("tool_calls"):
-                raise InputError("a completion of several messages, or with tool calls, needs data.chat_template.")
-            return [self._encode_plain_reply(completion[0]["content"])]
+                raise InputError(f"a completion of several messages, or with tool calls, {self._needs_a_template()}")
+            return [self._encode_plain_reply(completion[0]["content"], most)]
 
+        self._check_roles(completion)
         turns: list[np.ndarray] = []
         last_reply = 0
         for index, message in enumerate(completion):
@@ -114,9 +158,11 @@ class Chat:
             if turns:
                 news = completion[last_reply + 1 : index]
                 between = self.template.render_after_reply(prompt, completion[last_reply], news, tools)
-                turns.append(self.tokenize_after_reply(between, last_id=turns[-1][-1]))
-            turns.append(self._encode_reply([*prompt, *completion[:index]], message, tools))
+                turns.append(self.tokenize_after_reply(between, last_id=turns[-1][-1], most=most))
+            turns.append(self._encode_reply([*prompt, *completion[:index]], message, tools, most))
             last_reply = index
+            if is_cut(sum(map(len, turns)), most):
+                break
         return turns
 
     def decode(self, ids: np.ndarray, markup: bool = False) -> str:
@@ -125,20 +171,34 @@ class Chat:
             ids = ids[:-1]
         return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=not markup))
 
+    def _check_roles(self, messages: Messages) -> None:
+        for message in messages:
+            if message["role"] not in self._checked_roles:
+                check_role(self.template, message["role"])
+                self._checked_roles.add(message["role"])
+
+    def _needs_a_template(self) -> str:
+        advice = "Set it to true." if self.tokenizer.chat_template else f"The model has none. {NAME_A_TEMPLATE}"
+        return f"needs data.chat_template. {advice}"
+
     def _apply_prompt_template(self, text: str) -> str:
         template = self._options.prompt_template or "{prompt}"
         return template.replace("{prompt}", text)  # not `format`, which would take the braces of \boxed{} for a field
 
-    def _encode_plain_reply(self, text: str) -> np.ndarray:
+    def _encode_plain_reply(self, text: str, most: int | None) -> np.ndarray:
         """It may end itself. A stop token before its end does not cut it short."""
-        ids = self._tokenize(text)
+        ids = _up_to(most, text, self._tokenize)
+        if is_cut(len(ids), most):
+            return ids
         up_to_stop = self._up_to_last_stop(ids)
         if up_to_stop is not None and not self.decode(ids[len(up_to_stop) :]).strip():
             return up_to_stop
         return np.append(ids, self._eos_id())
 
-    def _encode_reply(self, history: Messages, reply: Message, tools: Tools | None) -> np.ndarray:
-        ids = self.tokenize_rendered(self.template.render_reply(history, reply, tools))
+    def _encode_reply(self, history: Messages, reply: Message, tools: Tools | None, most: int | None) -> np.ndarray:
+        ids = self.tokenize_rendered(self.template.render_reply(history, reply, tools), most)
+        if is_cut(len(ids), most):
+            return ids
         up_to_stop = self._up_to_last_stop(ids)
         if up_to_stop is not None:
             return up_to_stop
@@ -179,13 +239,22 @@ class Chat:
         return np.array(ids, dtype=np.int32)
 
 
+def is_cut(tokens: int, most: int | None) -> bool:
+    """Whether a text that gave so many tokens may have more."""
+    return most is not None and tokens > most + CUT_TOKENS
+
+
+def count_in_words(tokens: int, most: int) -> str:
+    return f"at least {tokens}" if is_cut(tokens, most) else str(tokens)
+
+
 def _up_to(most: int | None, text: str, tokenize: Callable[[str], np.ndarray]) -> np.ndarray:
     """A tokenizer takes seconds and gigabytes over a huge text. So ever longer beginnings of it are tried first."""
     if most is not None:
         characters = CHARACTERS_PER_TOKEN * (most + CUT_TOKENS)
         while characters < len(text):
             ids = tokenize(text[:characters])
-            if len(ids) > most + CUT_TOKENS:
+            if is_cut(len(ids), most):
                 return ids
             characters *= 2
     return tokenize(text)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nemo_rl_mg.config import ResolvedRecipe
-from nemo_rl_mg.data.chat import CUT_TOKENS, Chat
+from nemo_rl_mg.data.chat import Chat, count_in_words, is_cut
 from nemo_rl_mg.data.columns import Example
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.messages import Messages
@@ -72,16 +72,23 @@ class Prompts:
     def of_row(self, index: int, position: int) -> Prompt | None:
         """None if it is dropped for its length."""
         example = self.dataset[index]
+        # Each message takes a token at least, and a template takes many seconds over a huge number of them.
+        if isinstance(example.prompt, list) and is_cut(len(example.prompt), self._max_prompt_tokens):
+            self._refuse_unless_dropped(index, self._too_long(len(example.prompt)))
+            return None
         try:
             prompt = self._tokenize(example, position)
         except InputError as error:
             raise InputError(f"{self.dataset.place(index)}: {error}") from None
         problem = self._length_problem(prompt)
-        if problem is None:
-            return replace(prompt, origin=Origin(self.dataset.split, index, self.dataset.place(index)))
-        if self._drops_long_prompts:
+        if problem is not None:
+            self._refuse_unless_dropped(index, problem)
             return None
-        raise InputError(f"{self.dataset.place(index)}: {problem}")
+        return replace(prompt, origin=Origin(self.dataset.split, index, self.dataset.place(index)))
+
+    def _refuse_unless_dropped(self, index: int, problem: str) -> None:
+        if not self._drops_long_prompts:
+            raise InputError(f"{self.dataset.place(index)}: {problem}")
 
     def _tokenize(self, example: Example, position: int) -> Prompt:
         formatted = self._chat.format_prompt(example.prompt)
@@ -93,16 +100,25 @@ class Prompts:
         ids = self._chat.encode(formatted, tools, most=self._max_prompt_tokens)
         if len(ids) == 0:
             raise InputError("its prompt has no tokens.")
-        turns = self._chat.encode_turns(formatted, example.completion, tools) if example.completion else []
+        turns = []
+        if example.completion and len(ids) <= self._max_prompt_tokens:
+            turns = self._chat.encode_turns(formatted, example.completion, tools, most=self._most_tokens(example))
         return Prompt(position, example, formatted, ids, turns)
 
     def _length_problem(self, prompt: Prompt) -> str | None:
         prompt_tokens = len(prompt.ids)
         if prompt_tokens > self._max_prompt_tokens:
-            is_counted_whole = prompt_tokens <= self._max_prompt_tokens + CUT_TOKENS
-            count = prompt_tokens if is_counted_whole else f"at least {prompt_tokens}"
-            return f"its prompt has {count} tokens, and data.max_prompt_tokens is {self._max_prompt_tokens}."
+            return self._too_long(prompt_tokens)
         total_tokens = prompt_tokens + sum(len(turn) for turn in prompt.turns)
-        if total_tokens > self._max_prompt_tokens + self._recipe.task_of(prompt.example.source).max_new_tokens:
-            return f"it has {total_tokens} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
+        most_tokens = self._most_tokens(prompt.example)
+        if total_tokens > most_tokens:
+            count = count_in_words(total_tokens, most_tokens)
+            return f"it has {count} tokens, more than data.max_prompt_tokens + generation.max_new_tokens."
         return None
+
+    def _too_long(self, prompt_tokens: int) -> str:
+        count = count_in_words(prompt_tokens, self._max_prompt_tokens)
+        return f"its prompt has {count} tokens, and data.max_prompt_tokens is {self._max_prompt_tokens}."
+
+    def _most_tokens(self, example: Example) -> int:
+        return self._max_prompt_tokens + self._recipe.task_of(example.source).max_new_tokens

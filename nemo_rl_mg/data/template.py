@@ -118,7 +118,7 @@ class Template:
             return after.removeprefix(os.path.commonprefix([end_of_call, after]))  # noqa: RUF071 (no path)
         if refusals:
             raise refusals[0]
-        raise InputError("model.name: its chat template leaves earlier replies out, so it can't have several turns.")
+        raise InputError("the chat template leaves earlier replies out, so it can't have several turns.")
 
     def _escape(self, message: Message) -> Message:
         spellings = self._escaped_by_role.get(message["role"], self._escaped)

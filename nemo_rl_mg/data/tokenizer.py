@@ -7,7 +7,7 @@ from typing import Any
 from nemo_rl_mg.errors import InputError
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, key: str = "model.name") -> Any:
     """Where `transformers` knows the model or its tokenizer only by the folder's own code, tokenizer.json serves."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -21,7 +21,7 @@ def load_tokenizer(folder: Path) -> Any:
         except Exception as error:
             errors.append(error)
     raise InputError(
-        f"model.name: {folder} has no tokenizer that loads: {errors[0]}\n"
+        f"{key}: {folder} has no tokenizer that loads: {errors[0]}\n"
         "A model's own code is never run, so a tokenizer that is code needs a tokenizer.json in its place."
     ) from errors[0]
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.data.tokenizer import load_tokenizer
-from nemo_rl_mg.models import hub
+from nemo_rl_mg.models.tokenizer import tokenizer_folder
 
 
 class Stops:
     def __init__(self, recipe: Recipe, ids: set[int]) -> None:
         self.ids = ids
-        self._model_name = recipe.model.name
+        self._model = recipe.model
 
     def ends(self, response: list[int], strings: tuple[str, ...]) -> bool:
         """Whether its newest token ends it. Ask after each."""
@@ -26,4 +26,4 @@ class Stops:
 
     @cached_property
     def _tokenizer(self) -> Any:
-        return load_tokenizer(hub.fetch(self._model_name))
+        return load_tokenizer(tokenizer_folder(self._model))

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from nemo_rl_mg.config import ResolvedRecipe
 from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.files import writing
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.configs import ModelConfig
 from nemo_rl_mg.models.held_weights import HeldWeights
 from nemo_rl_mg.models.names import View
 from nemo_rl_mg.models.shard_file import ShardFile
 from nemo_rl_mg.models.source import Source
+from nemo_rl_mg.models.tokenizer import write_named_tokenizer
 from nemo_rl_mg.resharding.exchange import Exchange, unpack
 from nemo_rl_mg.resharding.plan import Chain, Need, Schedule, make_plan
 from nemo_rl_mg.resharding.slices import Box, Holdings, Received, Slice, TensorInfo, all_tensors, matrix_shape
@@ -60,9 +62,11 @@ def write_folder(folder: Path, weights: HeldWeights, source: Source, recipe: Res
 
     _write_share(folder, received[0], weights, source, torch.device(recipe.cluster.device), piece_bytes)
     if shares:
-        _write_index(folder, shares)
-        _copy_side_files(folder, source.folder)
-        _write_config(folder, source.config, recipe.model.dtype)
+        with writing(folder):
+            _write_index(folder, shares)
+            _copy_side_files(folder, source.folder)
+            write_named_tokenizer(folder, recipe)
+            _write_config(folder, source.config, recipe.model.dtype)
 
 
 def _share_out(holdings: list[Holdings], source: Source, piece_bytes: int) -> list[_Share]:

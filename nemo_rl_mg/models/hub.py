@@ -9,15 +9,14 @@ from typing import Any
 import xxhash
 
 from nemo_rl_mg.compat.cache import cache_directory, cached
-from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.errors import InputError, RunError
+from nemo_rl_mg.files import is_full_disk
 from nemo_rl_mg.models.random_weights import write_random_model
 
 INDEX = "model.safetensors.index.json"
-SIDE_FILES = [
-    "config.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
+TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json"]
+TOKENIZER_FILES = [
+    *TEMPLATE_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -25,6 +24,11 @@ SIDE_FILES = [
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+]
+SIDE_FILES = [
+    "config.json",
+    "generation_config.json",
+    *TOKENIZER_FILES,
     # For a vision tower, which an export keeps.
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -59,6 +63,20 @@ def fetch(name: str) -> Path:
         if not file.exists():
             raise InputError(f"model.name: {file} is missing. Weights must be safetensors.")
     return folder
+
+
+def fetch_tokenizer(name: str) -> Path:
+    """The folder of `model.tokenizer`, which need have no model in it."""
+    key = "model.tokenizer"
+    folder = _local(name, key, marker="tokenizer_config.json")
+    if folder is not None:
+        return folder
+    from huggingface_hub import model_info
+
+    with _hub_errors(name, key):
+        on_hub = {sibling.rfilename for sibling in model_info(name).siblings or []}
+    others = [file for file in SIDE_FILES if file in on_hub and file != "tokenizer_config.json"]
+    return _download(name, [*others, "tokenizer_config.json"], key)  # last, so that a folder which has it is whole
 
 
 def side_files(name: str) -> list[Path]:
@@ -105,18 +123,18 @@ def _has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").exists()
 
 
-def _local(name: str) -> Path | None:
+def _local(name: str, key: str = "model.name", marker: str = "config.json") -> Path | None:
     """The user's own folder, or the model's in the hub's cache, which may have only some of its files."""
     if Path(name).is_dir():
         return Path(name)
     if name.count("/") > 1 or name.startswith(("/", ".", "~")):
-        raise InputError(f"model.name: there is no folder {name}.")
+        raise InputError(f"{key}: there is no folder {name}.")
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(name, marker)
     except ValueError as error:
-        raise InputError(f"model.name: {name!r} is neither a folder nor a hub id.") from error
+        raise InputError(f"{key}: {name!r} is neither a folder nor a hub id.") from error
     return Path(config).parent if isinstance(config, str) else None
 
 
@@ -131,21 +149,25 @@ def _download_model(name: str, with_weights: bool) -> Path:
         return _download(name, ["config.json", *weights])
 
 
-def _download(name: str, files: list[str]) -> Path:
+def _download(name: str, files: list[str], key: str = "model.name") -> Path:
     """Returns their folder in the hub's cache."""
     from huggingface_hub import hf_hub_download
 
-    with _hub_errors(name):
+    with _hub_errors(name, key):
         paths = [hf_hub_download(name, file) for file in files]
         return Path(paths[0]).parent
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str, key: str = "model.name") -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        if is_full_disk(error):
+            from huggingface_hub.constants import HF_HUB_CACHE
+
+            raise RunError(f"{key}: the disk of {HF_HUB_CACHE} has no room for {name}.") from error
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"model.name: {name} is not a folder, and the hub did not give it: {reason}") from error
+        raise InputError(f"{key}: {name} is not a folder, and the hub did not give it: {reason}") from error

@@ -83,6 +83,7 @@ class GroupSampler:
     validation_step: int | None
     position: int
     progress: Progress
+    stop_strings: tuple[str, ...]  # the recipe's
 
     async def sample(
         self, context: np.ndarray, max_new_tokens: int, index: int, turn: int = 0, stop: tuple[str, ...] = ()
@@ -97,7 +98,7 @@ class GroupSampler:
             sampling=self.sampling,
             seed=request_seed(self.run_seed, self.validation_step, self.position, index, turn),
             is_trained=self.validation_step is None,
-            stop=stop,
+            stop=(*stop, *self.stop_strings),
             earlier_responses=tuple(earlier.responses),
             longest_earlier=max(earlier.lengths, default=None),
             due=self.progress.due,
@@ -116,10 +117,13 @@ class GroupSampler:
 class Sampler:
     """Engines take requests from one sampler only, since it numbers them."""
 
-    def __init__(self, engines: Engines, run_seed: int, keeps_responses: bool = False) -> None:
+    def __init__(
+        self, engines: Engines, run_seed: int, keeps_responses: bool = False, stop_strings: tuple[str, ...] = ()
+    ) -> None:
         """Responses are kept to draft from."""
         self.engines = engines
         self._run_seed = run_seed
+        self._stop_strings = stop_strings
         self._request_ids = itertools.count()
         self._history = _History(keeps_responses)
 
@@ -145,4 +149,5 @@ class Sampler:
                 validation_step,
                 position,
                 progress or Progress(),
+                self._stop_strings,
             )

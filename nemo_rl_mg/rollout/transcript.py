@@ -136,6 +136,7 @@ class Transcript:
         text = self._chat.template.render_after_reply(
             earlier.opening, parent.reply, messages, earlier.tools, earlier.variables
         )
+        text = self._chat.without_repeated_stop(text, parent.completion.ids)
         tokens = self._chat.tokenize_after_reply(text, parent.completion.ids[-1], self._most_tokens)
         return Context(parent, messages, tokens, earlier.opening, earlier.tools, earlier.variables, key)
 

@@ -22,6 +22,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.launch import build_kernels
 from nemo_rl_mg.models import hub
 from nemo_rl_mg.models.source import Source
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.resolve.recipe import longest_prompt, resolve_roles
 from nemo_rl_mg.rollout.environment import Environment, load_environment, tools_of
 from nemo_rl_mg.rollout.replies import ReplyReader
@@ -56,7 +57,7 @@ def read_inputs(recipe: ResolvedRecipe, here: bool = True) -> Inputs:
     train_rows = Dataset(recipe, "train")
     validation_rows = Dataset(recipe, "validation") if recipe.data.files("validation") else None
 
-    chat = Chat(hub.fetch(recipe.model.name), recipe.data)
+    chat = load_chat(recipe)
     if recipe.data.chat_template and (recipe.generation.tool_parser or recipe.generation.reasoning_parser):
         ReplyReader(chat, recipe.generation)  # which checks the parsers that the recipe names
     train = prompts_of(train_rows, chat, recipe, longest_prompt(recipe))
@@ -102,7 +103,7 @@ def prepare_models(roles: dict[Role, ResolvedRecipe], chat: Chat) -> None:
         if role == "policy":
             continue
         with error_context(role):
-            own_chat = Chat(hub.fetch(recipe.model.name), Data(chat_template=False))
+            own_chat = load_chat(recipe.replace(data=Data(chat_template=False)))
             if not chat.is_understood_by(own_chat):
                 raise InputError("model.name: its tokenizer gives other ids than the policy's.")
 

@@ -63,7 +63,7 @@ def scene(folder, rows, script, *overrides, first_ids=(), nodes=1, **sections):
     data = {"train": str(folder / "rows.jsonl")} | sections.pop("data", {})
     recipe = load_recipe({"model": {"name": "a/b"}, "data": data, **sections}, overrides)
     recipe = recipe.replace(scoring=ResolvedScoring(**recipe.scoring.model_dump() | {"workers": 1}))
-    chat = Chat(folder, recipe.data)
+    chat = Chat(folder, recipe.data, recipe.generation.stop_strings)
     engines = ScriptedEngines(chat, script, first_ids)
     prompts = prompts_of(Dataset(recipe, "train"), chat, recipe, LONGEST_PROMPT)
     with ExitStack() as exits:
