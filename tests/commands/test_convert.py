@@ -177,7 +177,7 @@ def test_every_key_that_nemo_rls_recipes_set_is_known(on_megatron, nemo_keys, co
         key for key in added if not any(other.startswith(f"{key}.") for other in [*added, *nemo_keys["defaults"]])
     ]
     overrides = [*(f"{key}=true" for key in switches), *(f"{key}=1" for key in leaves)]
-    with pytest.raises(InputError, match="LoRA") as refusal:
+    with pytest.raises(InputError, match="settings don't convert") as refusal:
         converted("defaults: base.yaml", f"{MEGATRON}.enabled={on_megatron}", *overrides)
     assert "not a known key" not in str(refusal.value)
 
@@ -253,13 +253,13 @@ def test_the_sources_behaviour_is_written_out(source, overrides, expected, conve
 
 def test_all_refusals_come_in_one_error_and_overrides_get_past_them(converted):
     source = (
-        f"{VERL}algorithm.adv_estimator=gae\n{ACTOR}.ppo_epochs=2\nactor_rollout_ref.model.lora_rank=8\n"
+        f"{VERL}algorithm.adv_estimator=remax\n{ACTOR}.ppo_epochs=2\nactor_rollout_ref.model.lora.dropout=0.1\n"
         f"data.train_batchsize=4\n{ROLLOUT}.top_p=2\n+{ROLLOUT}.engine_kwargs.vllm.max_num_seq=1\ntrainer.nnodes=$NODES"
     )
     with pytest.raises(InputError) as refusal:
         converted(source)
     lines = str(refusal.value).splitlines()[1:]
-    ends = ["as grpo.", "as 1.", "as 0.", "data.train_batch_size?", "not 2.", "max_num_seqs?", "Give its value."]
+    ends = ["as grpo or", "as 1.", "as 0.", "data.train_batch_size?", "not 2.", "max_num_seqs?", "Give its value."]
     assert len(lines) == len(ends) and all(any(end in line for line in lines) for end in ends)
     assert converted(f"{VERL}{ACTOR}.ppo_epochs=2", f"{ACTOR}.ppo_epochs=1")
 

@@ -91,6 +91,7 @@ def test_values_are_read_as_hydra_reads_them():
         "N=$(nproc || echo 8)",
         "N=$((`nproc` * 2))",
         "N=$USER",
+        "cd /data; N=$PWD",
         "N=1; if [ -d /data ]; then N=2; fi",
         "N=1; which a && N=2",
         "N=1; case $(hostname) in a*) N=2;; esac",

@@ -3,43 +3,66 @@
 import re
 from pathlib import Path
 
-from nemo_rl_mg.commands.convert import features, nemo_data
+from nemo_rl_mg.commands.convert import features, nemo_data, nemo_roles, nemo_trainer
 from nemo_rl_mg.commands.convert.source import Source
-from nemo_rl_mg.commands.convert.values import Values, as_number, flatten, is_number, under
+from nemo_rl_mg.commands.convert.values import under
+from nemo_rl_mg.errors import InputError
 
-MEGATRON = "policy.megatron_cfg"
-DTENSOR = "policy.dtensor_cfg"
 GENERATION = "policy.generation"
+# A recipe has one of these sections, which share their keys. Each has the defaults that differ from GRPO's.
+ALGORITHMS: dict[str, dict[str, object]] = {
+    "grpo": {},
+    "ppo": {"grpo.adv_estimator.name": "gae"},
+    "distillation": {},
+    "sft": {},
+}
+OTHER_ALGORITHMS = {"dpo": "DPO", "rm": "a reward model's training", "eval": "an evaluation"}
 
 
 def translate(source: Source, file: Path) -> None:
+    algorithm = _algorithm(source)
+    source.rename({f"{algorithm}.async_{algorithm}": "grpo.async_grpo", algorithm: "grpo"}, ALGORITHMS[algorithm])
+    nemo_trainer.rename_automodel(source, "policy")
     source.carry_table()
-    if not source.text("policy.model_name"):
-        source.refuse("policy.model_name", "it is required")
-    tokenizer = "policy.tokenizer.name"
-    if source.text(tokenizer).lower() not in ("", source.text("policy.model_name").lower()):
-        source.refuse(tokenizer, "the model's own tokenizer is used", source.peek("policy.model_name"))
-    source.set("model.dtype", source.choice("policy.precision", {"bfloat16": "auto", "float32": "float32"}))
-    prompts = source.count("grpo.num_prompts_per_step")
+    is_sft = algorithm == "sft"
+    prompts = source.count("policy.train_global_batch_size" if is_sft else "grpo.num_prompts_per_step")
+    source.set("train.prompts_per_step", prompts)
+    rows = nemo_data.translate(source, file, is_sft)
+    _steps(source, prompts, rows)
+    nemo_trainer.translate(source, source.ours["train.steps"])
+    if is_sft:
+        features.sft(source, longest_row=_length_limit(source, "data.max_input_seq_length"))
+    else:
+        _on_own_samples(source, algorithm, prompts)
+    for block in ("policy.sequence_packing", "policy.dynamic_batching"):
+        if source.flag(f"{block}.enabled"):
+            source.set("train.tokens_per_microbatch", source.count(f"{block}.train_mb_tokens"))
+    _checkpoints(source)
+    _tracking(source)
+
+
+def _algorithm(source: Source) -> str:
+    for section, name in OTHER_ALGORITHMS.items():
+        if under(source.given, section):
+            raise InputError(f"its section {section} is for {name}. GRPO, PPO, SFT and distillation convert.")
+    found = [section for section in ALGORITHMS if under(source.given, section)]
+    if len(found) > 1:
+        raise InputError(f"it has the sections {' and '.join(found)}, and a recipe has one algorithm.")
+    return found[0] if found else "grpo"
+
+
+def _on_own_samples(source: Source, algorithm: str, prompts: int) -> None:
     samples = source.count("grpo.num_generations_per_prompt")
     updates = features.updates(source, "policy.train_global_batch_size", prompts, samples)
-    rows = nemo_data.translate(source, file)
-    _steps(source, prompts, rows)  # before the schedules, which need train.steps
     longest_response = _lengths(source)
+    _generator(source)
+    if algorithm == "distillation":
+        nemo_roles.teacher(source)
+        return
     _reward_shaping(source, longest_response)
     _reward_scaling(source)
     _advantage(source)
     _loss(source, updates)
-    if source.flag(f"{MEGATRON}.enabled"):
-        _megatron(source)
-    else:
-        _dtensor(source)
-    for block in ("policy.sequence_packing", "policy.dynamic_batching"):
-        if source.flag(f"{block}.enabled"):
-            source.set("train.tokens_per_microbatch", source.count(f"{block}.train_mb_tokens"))
-    _generator(source)
-    _checkpoints(source)
-    _tracking(source)
 
 
 def _steps(source: Source, prompts: int, rows: int | None) -> None:
@@ -53,16 +76,16 @@ def _steps(source: Source, prompts: int, rows: int | None) -> None:
     source.set("train.steps", steps)
 
 
+def _length_limit(source: Source, key: str) -> int:
+    total = source.count("policy.max_total_sequence_length")
+    return min(total, source.count(key)) if source.peek(key) else total
+
+
 def _lengths(source: Source) -> int:
     """Gives the most tokens of a response."""
-    total = source.count("policy.max_total_sequence_length")
-
-    def limit(key: str) -> int:
-        return min(total, source.count(key)) if source.peek(key) else total
-
-    engine = limit(f"{GENERATION}.vllm_cfg.max_model_len")
-    prompt = limit("data.max_input_seq_length")
-    response = min(limit(f"{GENERATION}.max_new_tokens"), engine)
+    engine = _length_limit(source, f"{GENERATION}.vllm_cfg.max_model_len")
+    prompt = _length_limit(source, "data.max_input_seq_length")
+    response = min(_length_limit(source, f"{GENERATION}.max_new_tokens"), engine)
     source.set("data.max_prompt_tokens", prompt)
     source.set("generation.max_new_tokens", response)
     if prompt + response > engine:
@@ -98,13 +121,17 @@ def _reward_scaling(source: Source) -> None:
     weight = (clamped_right - clamped_wrong) * (new_high - new_low) / (high - low)
     source.set("reward", [{"function": "math", "weight": weight}])
     source.set("validation.pass_reward", weight)
-    source.notes.append("Rewards are scaled but not shifted. That changes the logged reward, and no advantage.")
+    source.notes.append(
+        "Rewards are scaled but not shifted. That changes the logged reward and what a critic learns to predict, and "
+        "no advantage within a group."
+    )
 
 
 def _advantage(source: Source) -> None:
     name = "grpo.adv_estimator.name"
     if source.peek(name) == "gae":
-        features.refuse_critic(source, name)
+        source.get(name)
+        nemo_roles.critic(source)
     elif source.choice(name, {"grpo": True, "reinforce_plus_plus": False}):
         for own, ours in (("normalize_rewards", "divide_by_std"), ("use_leave_one_out_baseline", "leave_one_out")):
             source.get(f"grpo.{own}")  # counts as carried over, through the estimator's key
@@ -152,106 +179,6 @@ def _loss(source: Source, updates: int) -> None:
             source.set("algorithm.importance_min", source.number(f"{prefix}_ratio_min"))
 
 
-def _megatron(source: Source) -> None:
-    if source.flag(f"{MEGATRON}.peft.enabled"):
-        features.refuse_lora(source, f"{MEGATRON}.peft.enabled", off=False)
-    dtypes = {"fp64": "float64", "fp32": "float32", None: "model"}
-    source.set("model.router_dtype", source.choice(f"{MEGATRON}.moe_router_dtype", dtypes))
-    source.set("optimizer.max_grad_norm", source.number(f"{MEGATRON}.optimizer.clip_grad") or None)
-    source.get("policy.max_grad_norm")
-    source.pass_through(f"{MEGATRON}.model_overrides", "model.megatron")
-    _megatron_schedule(source)
-
-
-def _megatron_schedule(source: Source) -> None:
-    scheduler = f"{MEGATRON}.scheduler"
-    start_decay = f"{scheduler}.start_weight_decay"
-    end_decay = f"{scheduler}.end_weight_decay"
-    if source.number(start_decay) != source.number(end_decay):
-        source.refuse(end_decay, "weight decay is constant here", source.peek(start_decay))
-    source.get(f"{MEGATRON}.optimizer.weight_decay")
-    if source.number(f"{scheduler}.lr_warmup_iters"):
-        source.carry(f"{scheduler}.lr_warmup_init", "optimizer.warmup_start_lr")
-    if source.peek(f"{scheduler}.lr_decay_style") != "constant":
-        source.carry(f"{MEGATRON}.optimizer.min_lr", "optimizer.min_lr")
-        steps = source.ours["train.steps"]
-        decay_steps = f"{scheduler}.lr_decay_iters"
-        if source.number(decay_steps) not in (0, steps):
-            source.refuse(decay_steps, "the rate falls over the whole run here", steps)
-
-
-def _dtensor(source: Source) -> None:
-    if source.flag(f"{DTENSOR}.lora_cfg.enabled"):
-        features.refuse_lora(source, f"{DTENSOR}.lora_cfg.enabled", off=False)
-    source.get(f"{DTENSOR}.enabled")
-    source.set("optimizer.max_grad_norm", source.number("policy.max_grad_norm") or None)
-    features.betas(source, "policy.optimizer.kwargs.betas")
-    features.note_torch_decay(source)
-    _torch_schedule(source)
-    sizes = {name: source.count(f"{DTENSOR}.{name}_parallel_size") for name in ("tensor", "context", "expert")}
-    features.fully_sharded(source, **sizes)
-
-
-def _torch_schedule(source: Source) -> None:
-    """A list of PyTorch's schedulers, with the steps at which each takes over in a last item."""
-    key = "policy.scheduler"
-    lr = source.number("policy.optimizer.kwargs.lr")
-    stages = _stages(source, key)
-    milestones = []
-    if stages and "milestones" in stages[-1]:
-        milestones = stages.pop()["milestones"]
-
-    warmup: float = 0
-    if stages and _is_warmup(stages[0]):
-        stage = stages.pop(0)
-        warmup = _option(stage, "total_iters", 5)
-        start_lr = lr * _option(stage, "start_factor", 1 / 3)
-        source.set("optimizer.warmup_steps", warmup, key)
-        source.set("optimizer.warmup_start_lr", float(f"{start_lr:.12g}"), key)  # without the product's rounding error
-
-    rest = source.ours["train.steps"] - warmup
-    classes = [_class_name(stage) for stage in stages]
-    is_cosine = classes == ["CosineAnnealingLR"] and _option(stages[0], "T_max", None) == rest
-    is_constant = not stages or (classes == ["ConstantLR"] and _option(stages[0], "factor", 1 / 3) == 1)
-    if is_cosine:
-        source.set("optimizer.schedule", "cosine")
-        source.set("optimizer.min_lr", _option(stages[0], "eta_min", 0), key)
-    if not (is_cosine or is_constant) or milestones not in ([], [warmup]):
-        source.refuse(
-            key,
-            "a schedule here is a LinearLR up to the full rate, then from its end either a ConstantLR of factor 1 or "
-            f"a CosineAnnealingLR over the other {rest} steps",
-            None,
-        )
-
-
-def _stages(source: Source, key: str) -> list[Values]:
-    """The setting is a list of schedulers, or a section that is one."""
-    single = {name: source.get(f"{key}.{name}") for name in under(source.given, key)}
-    listed = source.get(key)
-    if not listed:
-        return [flatten(single)] if single else []
-    if not isinstance(listed, list):
-        return [{}]  # a stage of no known class, which is refused
-    return [flatten(stage) for stage in listed]
-
-
-def _class_name(stage: Values) -> str:
-    return str(stage.get("name")).rpartition(".")[2]
-
-
-def _is_warmup(stage: Values) -> bool:
-    if _class_name(stage) != "LinearLR":
-        return False
-    return _option(stage, "end_factor", 1) == 1 and _option(stage, "start_factor", 1 / 3) >= 0
-
-
-def _option(stage: Values, name: str, torch_default: float | None) -> float:
-    """What is no number gives -1, which is refused wherever it goes."""
-    value = as_number(stage.get(f"kwargs.{name}", torch_default))
-    return value if is_number(value) else -1
-
-
 def _generator(source: Source) -> None:
     engine = f"{GENERATION}.vllm_cfg"
     if source.text(f"{GENERATION}.backend") == "vllm":
@@ -262,19 +189,34 @@ def _generator(source: Source) -> None:
         features.engine_layout(source, tensor, pipeline, max(1, expert // tensor), has_whole_experts)
         if source.flag(f"{engine}.enforce_eager"):
             source.set("generation.vllm.enforce_eager", True)
+        _drafts(source)
         source.pass_through(f"{GENERATION}.vllm_kwargs", "generation.vllm")
     else:
         source.notes.append("vLLM generates here. Set generation.tensor_parallel if the model needs it.")
-    if source.text(f"{engine}.precision") not in ("", source.peek("policy.precision")):
-        source.refuse(
-            f"{engine}.precision", "the generator has the trainer's precision", source.peek("policy.precision")
-        )
+    precision = source.text(f"{engine}.precision")
+    if precision == "fp8":
+        features.engine_fp8(source)
+    elif precision not in ("", source.peek("policy.precision")):
+        reason = "the generator has the trainer's precision, or FP8"
+        source.refuse(f"{engine}.precision", reason, source.peek("policy.precision"), "fp8")
+    if source.get(f"{GENERATION}.stop_strings"):
+        source.carry(f"{GENERATION}.stop_strings", "generation.stop")
     if not source.flag(f"{GENERATION}.colocated.enabled"):
         resources = f"{GENERATION}.colocated.resources"
         key = source.first_given(f"{resources}.gpus_per_node", "cluster.gpus_per_node")
         source.set("generation.dedicated_devices", source.count(key) * source.count(f"{resources}.num_nodes"), key)
     if source.flag("grpo.async_grpo.enabled"):
         source.carry("grpo.async_grpo.max_trajectory_age_steps", "train.max_staleness")
+
+
+def _drafts(source: Source) -> None:
+    """Drafts change no sample's distribution, so those of another method are left out."""
+    section = f"{GENERATION}.vllm_kwargs.speculative_config"
+    tokens = f"{section}.num_speculative_tokens"
+    if str(source.peek(f"{section}.method")).endswith("mtp") and source.number(tokens):
+        source.get(f"{section}.method")
+        source.set("generation.speculation", "mtp")
+        source.carry(tokens, "generation.max_draft_tokens")
 
 
 def _checkpoints(source: Source) -> None:

@@ -1,8 +1,10 @@
 """From a file to the settings that it gives."""
 
 import codecs
+import itertools
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from nemo_rl_mg.commands.convert.shell import commands_of
@@ -12,11 +14,13 @@ from nemo_rl_mg.errors import InputError
 
 MOST_BYTES = 256 << 10
 MOST_FILES = 64
-TRAINER = re.compile(r"(?:^|[./])(main_\w+|\w+_main)(?:\.py)?$")
-KNOWN_TRAINER = re.compile(r"(verl.trainer.main_ppo(_sync)?|dapo.(src.)?main_dapo)(\.py)?$")
-SETTING = re.compile(r"""["']?(~\w+\.|\+{0,2}(\w+(\.\w+)+|model_engine)=|--config-)""")
+TRAINER = re.compile(r"(?:^|[./])(main_\w+|\w+_main|\w*sft_trainer\w*)(?:\.py)?$")
+KNOWN_TRAINER = re.compile(r"(verl.trainer.(main_ppo(_sync|_v0)?|sft_trainer(_ray)?)|dapo.(src.)?main_dapo)(\.py)?$")
+SETTING = re.compile(r"""["']?(~\w+\.|\+{0,2}(\w+(\.\w+)+|model_engine|engine|optim)=|--config-)""")
 YAML_START = re.compile(r"""---|%YAML|\{\s*["']|["']?[\w.]+["']? *:(\s|$)""")
 HYDRA_FLAG = re.compile(r"(?P<name>--config-\w+|-c[npd])(?:=(?P<value>.*))?")
+# The SFT trainer has the devices that torchrun gives it.
+TORCHRUN_FLAG = re.compile(r"--(?P<name>nnodes|nproc[-_]per[-_]node)(?:=(?P<value>.*))?")
 SPACE_AND_WORD = re.compile(r"""(\s*)((?:"[^"]*"|'[^']*'|\S)+)""")
 
 
@@ -69,10 +73,12 @@ def nemo_settings(path: Path, inheritors: tuple[Path, ...] = (), read: list[Path
     return merge(values, flatten(own))
 
 
-def verl_settings(text: str) -> Values:
+def verl_settings(text: str, words: Sequence[str] = ()) -> Values:
+    """`words` are the script's own arguments, up to the first that is an override."""
+    script_arguments = list(itertools.takewhile(lambda word: not re.match(r"~\w|[^/]*=", word), words))
     flags: Values = {}
     overrides = []
-    arguments = iter(_trainer_arguments(text))
+    arguments = iter([*_trainer_arguments(text, script_arguments), *words[len(script_arguments) :]])
     for argument in arguments:
         if flag := HYDRA_FLAG.fullmatch(argument):
             value = flag["value"] or next(arguments, "")
@@ -83,16 +89,22 @@ def verl_settings(text: str) -> Values:
         mark = mark_in(without_unset(argument)) or mark_in(argument)
         if mark and not OVERRIDE.fullmatch(argument):
             raise InputError(f"an argument of the trainer can't be read: {explain_mark(mark)}.")
-        overrides.append(argument)
+        # The SFT trainer chooses a group of defaults by the name of the section that they fill.
+        if argument.startswith("engine="):
+            overrides.append(f"model_{argument}")
+        elif not argument.startswith("optim="):
+            overrides.append(argument)
     return flags | with_overrides({}, overrides)
 
 
-def _trainer_arguments(text: str) -> list[str]:
+def _trainer_arguments(text: str, script_arguments: list[str]) -> list[str]:
     """From a script, or a list of overrides."""
     lines = _lines(text)
     is_list = lines and SETTING.match(lines[0]) and not text.startswith("#!")
     if not is_list:
-        return _launch_arguments(commands_of(text))
+        return _launch_arguments(commands_of(text, script_arguments))
+    if script_arguments:
+        raise InputError(f"an override is key=value, not {script_arguments[0]!r:.100}.")
     arguments = []
     for line in lines:
         arguments += _listed_overrides(line)
@@ -141,16 +153,28 @@ def _launch_arguments(commands: list[list[str]]) -> list[str]:
             continue
         trainer, *arguments = words[index:]
         if not KNOWN_TRAINER.search(trainer):
-            raise InputError(f"it starts {trainer}. Only verl.trainer.main_ppo and DAPO's main_dapo convert.")
+            raise InputError(f"it starts {trainer}. Only verl's main_ppo and sft_trainer, and main_dapo, convert.")
+        if "sft_trainer" in trainer:
+            arguments = _torchrun_overrides(words[:index]) + arguments
         launches.append([argument for argument in arguments if without_unset(argument).strip()])
     if not launches:
         raise InputError(
             "it is neither a NeMo-RL recipe, a list of verl overrides, nor a script that reaches "
-            "`python3 -m verl.trainer.main_ppo`."
+            "verl.trainer.main_ppo or sft_trainer. If the script needs arguments, give them after it."
         )
     if any(launch != launches[0] for launch in launches):
         raise InputError(f"it may start {len(launches)} runs, and a recipe is one. Leave one in it.")
     return launches[0]
+
+
+def _torchrun_overrides(launcher: list[str]) -> list[str]:
+    overrides = []
+    words = iter(launcher)
+    for word in words:
+        if flag := TORCHRUN_FLAG.fullmatch(word):
+            key = "trainer.nnodes" if flag["name"] == "nnodes" else "trainer.n_gpus_per_node"
+            overrides.append(f"{key}={flag['value'] or next(words, '')}")
+    return overrides
 
 
 def _index_of_trainer(words: list[str]) -> int | None:
@@ -159,6 +183,6 @@ def _index_of_trainer(words: list[str]) -> int | None:
     for index, word in enumerate(words):
         if is_after_python and TRAINER.search(word):
             return index
-        if "python" in word.lower() or word == "-m":
+        if "python" in word.lower() or word in ("-m", "torchrun"):
             is_after_python = True
     return None

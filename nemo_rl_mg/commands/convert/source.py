@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl_mg.commands.convert.interpolation import Interpolator
@@ -31,6 +32,44 @@ class Source:
         self.notes: list[str] = []
         self.refusals: dict[str, str] = {}
         self._used: set[str] = set()
+        # From the usual names of what has been renamed to the source's own.
+        self._own_keys: dict[str, str] = {}
+        self._own_sections: dict[str, str] = {}
+        self._without_effect: set[str] = set()
+
+    def rename(self, usual_names: dict[str, str], defaults: Values | None = None) -> None:
+        """Gives sections the names by which the table knows them. Messages keep the source's own."""
+        for key in list(self.given):
+            usual = _renamed(key, usual_names)
+            if usual != key:
+                self._own_keys[usual] = self.own_name(key)
+                self.given[usual] = self.given.pop(key)
+        for section, usual in usual_names.items():
+            self._own_sections[usual] = self.own_name(section)
+        self.table = replace(self.table, defaults=self.table.defaults | (defaults or {}))
+        self._interpolator = Interpolator(self.table.defaults | self.given)
+
+    def split_off(self, usual_names: dict[str, str], defaults: Values) -> "Source":
+        """Takes away the unread settings of a second model, as a source in which they have the policy's names."""
+        part = Source({}, self.table)
+        for key in list(self.given):
+            if key not in self._used and any(covers(section, key) for section in usual_names):
+                part.given[key] = self.given.pop(key)
+        part.rename(usual_names, defaults)
+        return part
+
+    def rejoin(self, part: "Source") -> None:
+        """Takes over the refusals, the notes and the settings without effect of what was split off."""
+        self._without_effect.update(part.classify_the_rest())
+        self.refusals.update({part.own_name(key): refusal for key, refusal in part.refusals.items()})
+        self.notes += part.notes
+
+    def own_name(self, key: str) -> str:
+        """As the source spells it."""
+        if key in self.given:
+            return self._own_keys.get(key, key)
+        innermost_first = dict(sorted(self._own_sections.items(), reverse=True))
+        return _renamed(key, innermost_first)
 
     def peek(self, key: str, default: Any = None) -> Any:
         """Without counting it as carried over."""
@@ -99,11 +138,18 @@ class Source:
         for name, value in values.items():
             self.set(f"{section}.{name}", value)
 
+    def drop(self, section: str) -> bool:
+        """Takes away one of our keys, or a section of them. Gives whether there was any."""
+        keys = [key for key in self.ours if covers(section, key)]
+        for key in keys:
+            del self.ours[key]
+        return bool(keys)
+
     def carry(self, key: str, ours: str) -> None:
         """As it is. Our schema checks it."""
         value = self.get(key)
         number = as_number(value)
-        may_be_text = ours.startswith(("model.name", "data."))
+        may_be_text = ours.startswith(("model.name", "model.tokenizer", "teacher.model.name", "data."))
         if is_number(number) and not may_be_text:
             value = int(number) if number % 1 == 0 else number  # `div` gives 2.0
         self.set(ours, value, key)
@@ -117,7 +163,7 @@ class Source:
         """The keys of a section that the table says nothing of."""
         if self.given.get(section) in (None, {}):
             self._used.add(section)
-        patterns = [*self.table.only, *self.table.no_effect]
+        patterns = [each for each in (*self.table.only, *self.table.no_effect) if each.startswith(section)]
         for name, value in under(self.given, section).items():
             key = f"{section}.{name}"
             is_in_table = any(covers(pattern, key) for pattern in patterns)
@@ -132,13 +178,15 @@ class Source:
         """`allowed` are the values that would convert. A key keeps its first refusal."""
         value = self.peek(key)
         is_absent = value is None and key not in self.given
-        setting = key if is_absent or mark_in(value) else f"{key}={_shown(value):.80}"
+        name = self.own_name(key)
+        setting = name if is_absent or mark_in(value) else f"{name}={_shown(value):.80}"
+        sentence = reason if reason.endswith("?") else f"{reason}."
         remedy = f" It converts as {' or '.join(map(_shown, allowed))}." if allowed else ""
-        self.refusals.setdefault(key, f"{setting}: {reason}.{remedy}")
+        self.refusals.setdefault(key, f"{setting}: {sentence}{remedy}")
 
     def classify_the_rest(self) -> list[str]:
         """Of the settings that nothing has read: refuses what it must, and gives those that have no effect."""
-        without_effect = set()
+        without_effect = set(self._without_effect)
         for key, value in self.given.items():
             if key in self._used or key in self.refusals:
                 continue
@@ -146,14 +194,15 @@ class Source:
             restriction = self._restriction_on(key)
             if block:
                 # A block's keys are listed as one, where it has a plain name.
-                without_effect.add(key if key == block or "*" in block else f"{block}.*")
+                without_effect.add(self.own_name(key if key == block or "*" in block else f"{block}.*"))
             elif restriction and not self._obeys(key, restriction):
                 self.refuse(key, restriction.reason, *restriction.allowed)
             elif restriction or self._is_harmless(key, value):
-                without_effect.add(key)
+                without_effect.add(self.own_name(key))
             elif len(self.refusals) < MOST_REFUSALS:
-                known = [each for each in self.table.keys if "*" not in each]
-                self.refusals[key] = f"{key}: this is not a known key of {self.table.name}.{nearest(key, known)}"
+                name = self.own_name(key)
+                known = [self.own_name(each) for each in self.table.keys if "*" not in each]
+                self.refusals[key] = f"{name}: this is not a known key of {self.table.name}.{nearest(name, known)}"
         return sorted(without_effect)
 
     def _restriction_on(self, key: str) -> Restriction | None:
@@ -194,6 +243,14 @@ class Source:
             return value
         self.refuse(key, f"it must be {wanted}")
         return None
+
+
+def _renamed(key: str, new_names: dict[str, str]) -> str:
+    """By the first of these sections that it is in."""
+    for section, new_name in new_names.items():
+        if covers(section, key):
+            return new_name + key.removeprefix(section)
+    return key
 
 
 def _shown(value: object) -> str:

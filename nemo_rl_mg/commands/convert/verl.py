@@ -1,20 +1,14 @@
 """verl's settings that take more than a line of verl.yaml."""
 
-from nemo_rl_mg.commands.convert import features
+import re
+
+from nemo_rl_mg.commands.convert import features, verl_critic, verl_distillation, verl_sft, verl_trainer
 from nemo_rl_mg.commands.convert.source import Source
 from nemo_rl_mg.commands.convert.values import Values, nest, under
+from nemo_rl_mg.commands.convert.verl_trainer import ACTOR, MODEL
 
-ACTOR = "actor_rollout_ref.actor"
-MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
-OPTIMIZER = f"{ACTOR}.optim"
-ENGINES = {"dp": "fsdp", "fsdp": "fsdp", "fsdp2": "fsdp", "veomni": "veomni", "megatron": "megatron"}
-CONFIGS = {
-    "ppo_trainer": "fsdp",
-    "dapo_trainer": "fsdp",
-    "ppo_megatron_trainer": "megatron",
-    "dapo_megatron_trainer": "megatron",
-}
+IMAGE_DATA = re.compile(r"geo3k|geometry3k|clevr|refcoco", re.IGNORECASE)
 ADVANTAGES: dict[str, Values] = {
     "grpo": {},
     "grpo_vectorized": {},
@@ -42,39 +36,53 @@ KL_ESTIMATORS = {"low_var_kl": "k3", "k3": "k3", "kl": "k1", "k1": "k1", "mse": 
 
 
 def translate(source: Source) -> None:
+    engine = verl_trainer.engine_of(source)
+    is_sft = verl_sft.is_sft(source.given)
+    if is_sft:
+        verl_sft.rename(source, engine)
     source.carry_table()
-    if not source.text(f"{MODEL}.path"):
-        source.refuse(f"{MODEL}.path", "it is required")
-    for key in (f"{MODEL}.lora_rank", f"{MODEL}.lora.rank"):
-        if source.number(key):
-            features.refuse_lora(source, key, off=0)
     prompts = source.count("data.train_batch_size")
-    longest = source.count("data.max_response_length")
-    features.updates(source, f"{ACTOR}.ppo_mini_batch_size", prompts)
     steps = _steps(source, prompts)
     _data(source)
-    _validation(source, steps)
-    _reward(source, longest)
-    if source.peek("algorithm.adv_estimator") == "gae":
-        features.refuse_critic(source, "algorithm.adv_estimator")
-    else:
-        _advantage(source)
-        _dynamic_sampling(source, prompts)
-    _loss(source, longest)
-    _kl(source)
-    _importance(source)
-    engine = _engine(source)
-    _optimizer(source, engine, steps)
-    if engine == "megatron":
-        _megatron(source)
-    else:
-        _sharded(source, engine)
+    verl_trainer.translate(source, engine, steps)
     if source.flag(f"{ACTOR}.use_dynamic_bsz"):
         tokens = source.count(f"{ACTOR}.ppo_max_token_len_per_gpu") * source.ours["parallel.context"]
         source.set("train.tokens_per_microbatch", tokens)
-    _generator(source)
+    if is_sft:
+        verl_sft.translate(source, steps)
+    else:
+        _on_own_samples(source, engine, prompts, steps)
     _checkpoints(source)
     _tracking(source)
+
+
+def _on_own_samples(source: Source, engine: str, prompts: int, steps: int | None) -> None:
+    features.updates(source, f"{ACTOR}.ppo_mini_batch_size", prompts)
+    _prompts(source)
+    length_key = f"{ROLLOUT}.response_length"
+    if source.get(length_key) is None:
+        length_key = "data.max_response_length"
+    longest = source.count(length_key)
+    source.set("generation.max_new_tokens", longest)
+    _validation(source, steps)
+    _reward(source, longest)
+    _generator(source)
+    if source.flag("distillation.enabled"):
+        verl_distillation.translate(source)
+        source.drop("algorithm.overlong_share")
+        source.set_all("algorithm", aggregation=source.choice(f"{ACTOR}.loss_agg_mode", AGGREGATIONS))
+        _importance(source)
+        source.ours.setdefault("reward", "math")
+        return
+    if source.peek("algorithm.adv_estimator") == "gae":
+        source.get("algorithm.adv_estimator")
+        verl_critic.translate(source, engine, steps)
+    else:
+        _advantage(source)
+    _dynamic_sampling(source, prompts)
+    _loss(source, longest)
+    _kl(source)
+    _importance(source)
 
 
 def _steps(source: Source, prompts: int) -> int | None:
@@ -93,6 +101,14 @@ def _steps(source: Source, prompts: int) -> int | None:
 def _data(source: Source) -> None:
     if not source.get("data.train_files"):
         source.refuse("data.train_files", "it is required")
+    elif IMAGE_DATA.search(str(source.get("data.train_files"))):
+        source.refuse("data.train_files", f"this data set has images, and {features.ONLY_TEXT}")
+    if source.text(f"{MODEL}.custom_chat_template"):
+        source.carry(f"{MODEL}.custom_chat_template", "data.chat_template")
+    source.pass_through("data.apply_chat_template_kwargs", "data.chat_template_options")
+
+
+def _prompts(source: Source) -> None:
     if not source.flag("data.filter_overlong_prompts"):
         source.set("data.long_prompts", "refuse")
         if source.text("data.truncation") != "error":
@@ -101,7 +117,6 @@ def _data(source: Source) -> None:
         source.carry("data.prompt_key", "data.prompt_column")
     if source.get("data.seed") is not None:
         source.carry("data.seed", "train.seed")
-    source.pass_through("data.apply_chat_template_kwargs", "data.chat_template_options")
 
 
 def _validation(source: Source, steps: int | None) -> None:
@@ -225,108 +240,6 @@ def _importance(source: Source) -> None:
         source.set_all("algorithm", importance="truncate", importance_max=cap)
 
 
-def _engine(source: Source) -> str:
-    if source.peek("--config-name") is not None and source.choice("--config-name", CONFIGS) == "megatron":
-        return "megatron"
-    return source.choice("model_engine" if source.peek("model_engine") else f"{ACTOR}.strategy", ENGINES)
-
-
-def _optimizer(source: Source, engine: str, steps: int | None) -> None:
-    lr = source.number(f"{OPTIMIZER}.lr")
-    features.betas(source, f"{OPTIMIZER}.betas")
-    clip = source.first_given(f"{OPTIMIZER}.clip_grad", f"{ACTOR}.grad_clip")
-    source.set("optimizer.max_grad_norm", source.number(clip) or None, clip)
-    schedule = _schedule(source, engine)
-    _warmup(source, engine, schedule, steps)
-    if schedule != "constant":
-        _decay(source, engine, lr, steps)
-    _optimizer_offload(source, engine)
-
-
-def _schedule(source: Source, engine: str) -> str:
-    if engine == "megatron":
-        key = f"{OPTIMIZER}.lr_decay_style"
-    else:
-        key = source.first_given(f"{OPTIMIZER}.warmup_style", f"{OPTIMIZER}.lr_scheduler_type")
-    default = "cosine" if engine == "veomni" else "constant"
-    schedule = source.text(key) or default
-    source.set("optimizer.schedule", schedule, key)
-    if engine == "veomni" and key not in source.given:
-        source.notes.append("The rate follows a cosine, which is the default of verl's VeOmni engine.")
-    return schedule
-
-
-def _warmup(source: Source, engine: str, schedule: str, steps: int | None) -> None:
-    warmup = source.number(f"{OPTIMIZER}.lr_warmup_steps")
-    ratio = source.number(f"{OPTIMIZER}.lr_warmup_steps_ratio")
-    needs_steps = schedule != "constant" or (warmup <= 0 and ratio > 0)
-    if needs_steps and steps is None:
-        source.refuse("trainer.total_training_steps", "the rate's schedule needs it, and epochs can't be counted here")
-    if warmup <= 0:
-        warmup = int(ratio * (steps or 0))
-    source.set("optimizer.warmup_steps", warmup, f"{OPTIMIZER}.lr_warmup_steps")
-    if warmup and engine != "fsdp":
-        start = "lr_warmup_init" if engine == "megatron" else "lr_start"
-        source.set("optimizer.warmup_start_lr", source.number(f"{OPTIMIZER}.{start}"))
-
-
-def _decay(source: Source, engine: str, lr: float, steps: int | None) -> None:
-    if engine == "fsdp":
-        min_lr = source.number(f"{OPTIMIZER}.min_lr_ratio") * lr
-    elif engine == "veomni":
-        min_lr = source.number(f"{OPTIMIZER}.lr_min")
-    else:
-        min_lr = source.number(f"{OPTIMIZER}.min_lr")
-    source.set("optimizer.min_lr", min_lr)
-    if source.number(f"{OPTIMIZER}.lr_decay_steps") not in (0, steps):
-        source.refuse(f"{OPTIMIZER}.lr_decay_steps", "the rate falls over the whole run here", None)
-
-
-def _optimizer_offload(source: Source, engine: str) -> None:
-    section = f"{ACTOR}.fsdp_config" if engine == "fsdp" else f"{ACTOR}.{engine}"
-    keys = [f"{section}.{name}" for name in ("optimizer_offload", "offload_policy", "enable_fsdp_offload")]
-    keys.append(f"{OPTIMIZER}.override_optimizer_config.optimizer_cpu_offload")
-    flags = [source.flag(key) for key in keys]  # all are read, so that all count as carried over
-    source.set("optimizer.on_host", any(flags))
-
-
-def _megatron(source: Source) -> None:
-    section = f"{ACTOR}.megatron"
-    overrides = f"{section}.override_transformer_config"
-    sizes = {
-        name: source.count(f"{section}.{name}_model_parallel_size")
-        for name in ("tensor", "pipeline", "expert", "virtual_pipeline")
-    }
-    source.set_all("parallel", **sizes, context=source.count(f"{section}.context_parallel_size"))
-    expert_tensor = f"{section}.expert_tensor_parallel_size"
-    if source.peek(expert_tensor) is not None and sizes["expert"] > 1:
-        source.carry(expert_tensor, "parallel.expert_tensor")
-    elif sizes["expert"] > 1:  # Megatron's default, which a dense model must not be given here
-        source.set("parallel.expert_tensor", sizes["tensor"])
-    dtypes = {"fp32": "float32", "fp64": "float64", None: "float32"}
-    source.set_all(
-        "model",
-        recompute_activations=source.text(f"{overrides}.recompute_granularity") == "full",
-        router_dtype=source.choice(f"{overrides}.moe_router_dtype", dtypes),
-        router_aux_loss_coef=source.number(f"{overrides}.moe_aux_loss_coeff"),
-        freeze_router=source.flag(f"{MODEL}.override_config.moe_config.freeze_moe_router"),
-    )
-    source.pass_through(overrides, "model.megatron")
-
-
-def _sharded(source: Source, engine: str) -> None:
-    source.carry(f"{MODEL}.enable_gradient_checkpointing", "model.recompute_activations")
-    features.note_torch_decay(source)
-    context_key = source.first_given(
-        f"{ACTOR}.ulysses_sequence_parallel_size",
-        f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size",
-        f"{ACTOR}.veomni.ulysses_parallel_size",
-    )
-    context = source.count(context_key)
-    expert = source.count(f"{ACTOR}.veomni.expert_parallel_size") if engine == "veomni" else 1
-    features.fully_sharded(source, context=context, expert=expert)
-
-
 def _generator(source: Source) -> None:
     tensor = source.count(f"{ROLLOUT}.tensor_model_parallel_size")
     pipeline = source.count(f"{ROLLOUT}.pipeline_model_parallel_size")
@@ -335,6 +248,11 @@ def _generator(source: Source) -> None:
     features.engine_layout(source, tensor, pipeline, data, has_whole_experts=expert > 1)
     if source.flag(f"{ROLLOUT}.enforce_eager"):
         source.set("generation.vllm.enforce_eager", True)
+    if source.choice(f"{ROLLOUT}.quantization", {None: False, "fp8": True}):
+        features.engine_fp8(source)
+    if source.flag(f"{MODEL}.mtp.enable") and source.flag(f"{MODEL}.mtp.enable_rollout"):
+        source.set("generation.speculation", "mtp")
+        source.carry(f"{MODEL}.mtp.num_speculative_tokens", "generation.max_draft_tokens")
     if source.text(f"{ROLLOUT}.name") == "vllm":
         source.pass_through(f"{ROLLOUT}.engine_kwargs.vllm", "generation.vllm")
     else:

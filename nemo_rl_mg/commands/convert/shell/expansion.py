@@ -11,7 +11,7 @@ from nemo_rl_mg.commands.convert.unknowns import UNKNOWN, UNKNOWN_MARK, mark_in,
 from nemo_rl_mg.errors import InputError
 
 MOST_WORK = 500_000  # commands, words and characters; a long real script takes a tenth
-KNOWN_ONLY_WHEN_RUN = ("0", "?", "$", "PWD", "RANDOM", "BASH_SOURCE")
+KNOWN_ONLY_WHEN_RUN = ("0", "?", "$", "RANDOM", "BASH_SOURCE")
 ALL_ELEMENTS = ("@", "*")
 # The `old/new` of ${name/old/new}, where `old` is plain text and not a pattern.
 REPLACEMENT = re.compile(rf"(?P<old>/?[^/*?\[#%{UNKNOWN}]*)(?:/(?P<new>[^{UNKNOWN}]*))?")
@@ -19,7 +19,8 @@ REPLACEMENT = re.compile(rf"(?P<old>/?[^/*?\[#%{UNKNOWN}]*)(?:/(?P<new>[^{UNKNOW
 
 class Expander:
     def __init__(self, output_of: Callable[[CommandSubstitution], str]) -> None:
-        self.variables: dict[str, list[str]] = {"HOME": ["~"], "@": []}  # a plain variable is an array of one
+        # A plain variable is an array of one.
+        self.variables: dict[str, list[str]] = {"HOME": ["~"], "PWD": ["."], "@": []}
         self._output_of = output_of
         self._work = 0
 

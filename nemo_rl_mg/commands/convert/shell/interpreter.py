@@ -6,7 +6,7 @@ Where a condition can't be decided, each branch is followed, and what it assigns
 import fnmatch
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from nemo_rl_mg.commands.convert.shell import nodes
@@ -32,18 +32,19 @@ class _Jump(Exception):
         self.succeeds = succeeds
 
 
-def commands_of(script: str) -> list[list[str]]:
+def commands_of(script: str, arguments: Sequence[str] = ()) -> list[list[str]]:
     """The words of each program that the script would start."""
-    shell = _Shell()
+    shell = _Shell(list(arguments))
     with suppress(_Jump):
         shell.run(parse(script))
     return shell.commands
 
 
 class _Shell:
-    def __init__(self) -> None:
+    def __init__(self, arguments: list[str]) -> None:
         self.commands: list[list[str]] = []
         self._expander = Expander(self._output_of)
+        self._expander.variables["@"] = arguments
         self._functions: dict[str, nodes.Statement] = {}
         self._undecided = ""  # the mark of the condition that decides whether this line is reached
         self._stdout = ""
@@ -157,6 +158,8 @@ class _Shell:
 
     def _simple_command(self, command: nodes.SimpleCommand) -> Status:
         words = self._expander.fields(command.words)
+        if words and words[0] in ("cd", "pushd"):
+            self._expander.variables["PWD"] = [unknown("$PWD")]
         # Before any other command, an assignment is for that command alone.
         if not words or words[0] in ALWAYS_SUCCEED:
             for assignment in command.assignments:
