@@ -293,3 +293,25 @@ def test_any_layout_that_has_its_devices_passes_plans_checks(shape, converted, s
         words.append(f"policy.generation.colocated={{enabled:false,resources:{{num_nodes:{64 // per_node}}}}}")
     recipe = planned(converted(NEMO_MEGATRON, " ".join(words)), folder)
     assert max(recipe.generation.tensor_parallel, recipe.parallel.tensor, recipe.parallel.expert_tensor) <= per_node
+
+
+@pytest.mark.parametrize(
+    ("source", "words", "expected"),
+    [
+        (NEMO, "policy.tokenizer.name=c/d", {"model.tokenizer": "c/d"}),
+        (
+            NEMO,
+            "policy.tokenizer={name:A/B,chat_template:default}",
+            {"model.tokenizer": None, "data.chat_template": True},
+        ),
+        (
+            NEMO,
+            "policy.tokenizer.chat_template='{{messages[0].content}}'",
+            {"data.chat_template": "{{messages[0].content}}"},
+        ),
+        (NEMO, "policy.generation.stop_strings=['</answer>']", {"generation.stop": ["</answer>"]}),
+        (VERL, f"{MODEL}.tokenizer_path=c/d", {"model.tokenizer": "c/d"}),
+    ],
+)
+def test_a_tokenizer_a_chat_template_and_stop_strings_carry_over(source, words, expected, converted):
+    assert_has(converted(source, words), expected)
