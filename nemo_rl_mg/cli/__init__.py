@@ -174,7 +174,8 @@ def export(
 def convert(
     file: Annotated[Path, typer.Argument(help="A NeMo-RL recipe, a verl script, or a list of verl overrides.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="In the file's own keys.")
+        list[str] | None,
+        typer.Argument(metavar="[ARG]... [KEY=VALUE]...", help="A script's arguments, then the file's own keys."),
     ] = None,
 ) -> None:
     """Print the same recipe in our keys. A script is read, never run."""

@@ -12,7 +12,6 @@ from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.dataset import Dataset
 from nemo_rl_mg.data.prompts import Prompts
 from nemo_rl_mg.errors import printable
-from nemo_rl_mg.models import hub
 from nemo_rl_mg.resolve.recipe import longest_prompt
 from nemo_rl_mg.rewards.pool import RewardPool
 from nemo_rl_mg.rollout.samples import Sample
@@ -22,10 +21,6 @@ from nemo_rl_mg.trainer.inputs import prompts_of
 ScoreGroups = Callable[[list[list[Sample]]], None]  # gives each sample its reward. A group has one prompt.
 
 SHOWN_CHARACTERS = 100
-
-
-def read_chat(recipe: ResolvedRecipe) -> Chat:
-    return Chat(hub.side_files(recipe.model.name)[0].parent, recipe.data)
 
 
 def read_prompts(recipe: ResolvedRecipe, chat: Chat, split: str) -> Prompts:

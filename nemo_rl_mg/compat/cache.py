@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from nemo_rl_mg.errors import RunError
+from nemo_rl_mg.files import is_full_disk, writing
 
 
 def cache_directory() -> Path:
@@ -24,7 +25,7 @@ def cached(folder: Path, make: Callable[[Path], None]) -> Path:
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with writing(folder), FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         if not folder.exists():  # another process may have made it while this one waited for the lock
             draft = Path(scratch, folder.name)
             draft.mkdir()
@@ -37,7 +38,7 @@ def cached_wheel(name: str, version: str, sha256: str) -> Path:
     """A folder for `sys.path` that holds this wheel, without its dependencies."""
 
     def unpack(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             wheel = download(name, version, sha256, Path(scratch))
             shutil.unpack_archive(wheel, folder, "zip")
         compileall.compile_dir(folder, quiet=2)
@@ -62,6 +63,8 @@ def download(name: str, version: str, sha256: str, folder: Path) -> Path:
             raise LookupError("the index has no file with the pinned hash")
         return finder.download_and_unpack(package.link, folder, hashes=hashes)
     except Exception as error:
+        if is_full_disk(error):
+            raise RunError(f"The disk of {folder} has no room for {name} {version}.") from error
         raise RunError(
             f"Could not fetch {name} {version}: {error}. Run `nemo-rl-mg setup` where the package index can be reached."
         ) from error

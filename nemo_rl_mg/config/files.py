@@ -27,8 +27,8 @@ Values = dict[str, Any]
 # Keys that may name a file: looked for in the current directory, then beside the recipe that names them.
 CODE_KEYS = ("reward", "reward.function", "environment.name", "agent.name", "algorithm.advantage", "algorithm.loss")
 MODEL_KEYS = tuple(f"{role}model.{key}" for role in ("", "critic.", "teacher.") for key in ("name", "tokenizer"))
-PATH_KEYS = (*MODEL_KEYS, "data.train", "data.validation", "data.chat_template", *CODE_KEYS)
-PATH_KEYS += ("train.start_from", "train.from_rollouts")
+RUN_KEYS = ("train.start_from", "train.from_rollouts")
+PATH_KEYS = (*MODEL_KEYS, "data.train", "data.validation", "data.chat_template", *CODE_KEYS, *RUN_KEYS)
 
 MOST_FILES = 100  # that one recipe's `defaults` lead to, counting a file each time
 LARGEST_FILE_BYTES = 4 * MOST_CHARACTERS

@@ -98,7 +98,7 @@ class PrefixTree:
         sizes = [level.tokens for level in levels]
         by_level = zip(*(tensor.index_select(1, order).split(sizes, 1) for tensor in inputs), strict=True)
         outputs = []
-        states = None
+        states: Tensor | None = None
         for level, own_inputs in zip(levels, by_level, strict=True):
             first_states = None if states is None else states.index_select(0, level.parents)
             output, states = scan(own_inputs, first_states, level.bounds)

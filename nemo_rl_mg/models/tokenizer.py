@@ -15,7 +15,12 @@ from nemo_rl_mg.models.configs import config_of
 
 
 def tokenizer_folder(model: Model) -> Path:
-    return hub.fetch_tokenizer(model.tokenizer) if model.tokenizer else hub.fetch(model.name)
+    return hub.fetch_tokenizer(model.tokenizer) if model.tokenizer else _own_folder(model)
+
+
+def _own_folder(model: Model) -> Path:
+    """It may lack the weights, which `audit` and `rescore` don't need."""
+    return hub.side_files(model.name)[0].parent
 
 
 def load_chat(recipe: Recipe) -> Chat:
@@ -24,7 +29,7 @@ def load_chat(recipe: Recipe) -> Chat:
     chat = Chat(tokenizer_folder(model), recipe.data, recipe.generation.stop_strings, key)
     if model.tokenizer:
         _check_fit(chat.tokenizer, model)
-        chat.stop_ids |= read_stop_ids(hub.fetch(model.name), None)  # a base model still ends a text in its own way
+        chat.stop_ids |= read_stop_ids(_own_folder(model), None)  # a base model still ends a text in its own way
     return chat
 
 
@@ -57,7 +62,7 @@ def _check_fit(tokenizer: Any, model: Model) -> None:
     if needed > rows:
         raise InputError(f"model.tokenizer: {model.tokenizer} has {needed:,} ids, and the model has only {rows:,}.")
     try:
-        own = load_tokenizer(hub.fetch(model.name))
+        own = load_tokenizer(_own_folder(model))
     except InputError:  # which is a reason to name another
         return
     added = own.get_added_vocab()  # a chat model may give new names to its base model's spare tokens

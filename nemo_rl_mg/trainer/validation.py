@@ -10,7 +10,7 @@ from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.rollout.demonstrations import Demonstrations, demonstration
 from nemo_rl_mg.rollout.samples import Sample, to_batch
 from nemo_rl_mg.trainer import summaries
-from nemo_rl_mg.trainer.assembly import Run
+from nemo_rl_mg.trainer.assembly import Rollouts, Run
 from nemo_rl_mg.trainer.models import Models
 from nemo_rl_mg.trainer.summaries import Metrics
 
@@ -57,6 +57,7 @@ def _held_out_groups(run: Run, step: int) -> list[list[Sample]]:
     prompts = run.inputs.validation
     if isinstance(run.source, Demonstrations):
         return [[demonstration(prompt)] for prompt in prompts]
+    assert isinstance(run.source, Rollouts)  # a run from saved rollouts has no validation
     weight_sync = run.source.weight_sync
     # Dedicated engines keep these weights, so this is the next step's sync. Colocated ones will need another.
     with run.timer.phase("validation" if run.recipe.generation.is_colocated else "weight_sync"):

@@ -140,9 +140,10 @@ def test_slimes_sample_and_verls_extra_info_describe_the_rollout(scene, tmp_path
 
 @pytest.mark.slow
 def test_verls_extra_info_counts_an_episodes_turns(scene, tmp_path):
-    with scene(["Q"], lambda *_: "1", "reward=mine.py:verl", "environment.name=twice.py:Twice") as made:
+    row = {"prompt": "Q", "extra_info": {"level": 3}}
+    with scene([row], lambda *_: "1", "reward=mine.py:verl", "environment.name=twice.py:Twice") as made:
         made.roll_out()
-    assert seen(tmp_path)[0] == {"num_turns": 4, "rollout_reward_scores": {"episode": 0.5}}
+    assert seen(tmp_path)[0] == {"level": 3, "num_turns": 4, "rollout_reward_scores": {"episode": 0.5}}
 
 
 @pytest.mark.parametrize("staleness", [0, 1])

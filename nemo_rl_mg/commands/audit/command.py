@@ -7,12 +7,13 @@ import numpy as np
 
 from nemo_rl_mg.commands.audit.judging import Audit, RowTrials, Trial, scale_of
 from nemo_rl_mg.commands.audit.replies import Reply, check_form, find_other, replies_to, usual_forms
-from nemo_rl_mg.commands.scoring import ScoreGroups, read_chat, read_prompts, scoring
+from nemo_rl_mg.commands.scoring import ScoreGroups, read_prompts, scoring
 from nemo_rl_mg.config import Recipe, ResolvedRecipe
 from nemo_rl_mg.data.chat import Chat
 from nemo_rl_mg.data.prompts import Prompt, Prompts
 from nemo_rl_mg.errors import InputError
 from nemo_rl_mg.inference.requests import Completion
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.rewards.pool import rewards_for
 from nemo_rl_mg.rewards.process import timed_out
@@ -28,7 +29,7 @@ def audit(written: Recipe, most_rows: int, form: str | None = None) -> Audit:
     recipe = resolve(written, here=False)
     if not any(task.rewards for task in recipe.tasks):
         raise InputError("The recipe has no reward function to audit.")
-    chat = read_chat(recipe)
+    chat = load_chat(recipe)
     split_names = [split for split in ("train", "validation") if recipe.data.files(split)] or ["train"]
     splits = [read_prompts(recipe, chat, split) for split in split_names]
     prompts = [prompt for split in splits for prompt in spread_prompts(split, most_rows)]

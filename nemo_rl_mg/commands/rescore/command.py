@@ -9,9 +9,10 @@ from nemo_rl_mg import files
 from nemo_rl_mg.commands.rescore.changes import Comparison
 from nemo_rl_mg.commands.rescore.restoring import Restorer
 from nemo_rl_mg.commands.sample_files import Episode, SampleFile, sample_files
-from nemo_rl_mg.commands.scoring import ScoreGroups, read_chat, scoring
+from nemo_rl_mg.commands.scoring import ScoreGroups, scoring
 from nemo_rl_mg.config import dump_recipe, load_recipe
 from nemo_rl_mg.errors import InputError
+from nemo_rl_mg.models.tokenizer import load_chat
 from nemo_rl_mg.resolve.recipe import resolve
 from nemo_rl_mg.rollout.samples import Sample
 from nemo_rl_mg.trainer.directory import json_lines
@@ -28,7 +29,7 @@ def rescore(path: Path, overrides: Iterable[str] = (), output: Path | None = Non
         raise InputError("algorithm.name=sft samples nothing, so there is nothing to score.")
     if not recipe.has_rewards:
         raise InputError("The run has no reward. Name one, as in reward=my_reward.py:score.")
-    chat = read_chat(recipe)
+    chat = load_chat(recipe)
     restorer = Restorer(recipe, chat)
     comparison = Comparison()
     with ExitStack() as exits:

@@ -30,8 +30,6 @@ def batch_arguments(samples: list[RewardInput]) -> Arguments:
 def _extra_info(sample: RewardInput) -> object:
     """verl adds two keys to the row's own. Each sample has a copy, since functions write to it."""
     extra_info = sample.row.get("extra_info", sample.row.get("metadata"))  # the second is slime's name
-    if extra_info is None:
-        extra_info = {}
     if not isinstance(extra_info, dict):
         return extra_info
     trajectory = sample.trajectory
