@@ -71,6 +71,11 @@ FAULTS = {
             "            if self.unquantized_backend == UnquantizedMoeBackend.CPU:",
         ),
     ],
+    "vllm_frontend": [
+        ("vllm/env_override.py", 'os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"'),
+        ("vllm/tool_parsers/llama_tool_parser.py", "could not locate the bot token"),
+        ("vllm/tool_parsers/deepseekv3_tool_parser.py", "could not locate tool call start/end"),
+    ],
     "vllm_kernels": [("vllm/platforms/cpu.py", "import vllm._C_AVX2")],
     "vllm_reload": [
         ("vllm/model_executor/model_loader/reload/layerwise.py", "\n    materialize_layer(layer, info)"),

@@ -62,7 +62,7 @@ def test_drafts_from_earlier_responses_save_steps_and_keep_every_record_exact(ap
         sync(worker, oracle.plain_weights(folder), version=1)  # with drafts in flight
         second = sorted(ended + decode(worker, []), key=lambda one: one.id)
         # vLLM draws anew to check a draft, so only a greedy response is sure to repeat itself.
-        requests = requests_for(PROMPTS, length=16, temperature=0)
+        requests = requests_for(PROMPTS, length=16, top_k=1)
         greedy = decode(worker, requests)
         return first, second, greedy, decode(worker, knowing(requests, greedy))
 

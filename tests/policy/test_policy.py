@@ -117,7 +117,8 @@ def test_the_savings_do_less_work_for_the_same_gradient(small_model, family):
 
     folder = small_model(family)
     (wanted, most), *others = map(gradients_and_tokens, [(False, False), (True, False), (False, True)])
-    assert (most, [tokens for _, tokens in others]) == (157, [157 - 68 - 11 - 16, 157 - 5 - 4 - 9])
+    distinct = oracle.distinct_inputs(oracle.random_batch())
+    assert (most, [tokens for _, tokens in others]) == (157, [157 - 68 - 11 - 16, distinct])
     for gradients, _ in others:
         oracle.assert_same_tensors(gradients, wanted, 1e-4)
 

@@ -141,8 +141,9 @@ def test_each_source_has_its_own_kind_of_episode_reward_limit_and_metrics(folder
     rows = [{"prompt": "Q", "answer": 42, "data_source": source} for source in ("short", "agent", "other")]
     with scene(folder, rows, lambda *_: "It is 42.", ONE_EACH, data={"sources": sources}) as made:
         samples = made.roll_out()
-        psutil.Process().children()[-1].kill()  # the fork server, which then starts again
-        wait_until(lambda: psutil.Process().children()[-1].status() == "zombie")
+        fork_server = max(psutil.Process().children(), key=psutil.Process.create_time)  # process ids wrap around
+        fork_server.kill()  # it then starts again
+        wait_until(lambda: fork_server.status() == "zombie")
         assert [sample.reward for sample in made.roll_out()] == [3, 5, 1]
     assert [bool(sample.branches[0].messages) for sample in samples] == [False, True, False]
     metrics = sample_metrics(samples, samples)

@@ -24,18 +24,20 @@ FLOAT32 = "model.dtype=float32"
 LEARNS = ["optimizer.lr=1e-2", "optimizer.eps=1e-4", "optimizer.weight_decay=0"]
 
 
-def test_prompt_sharing_is_right_in_transformer_engines_unfused_attention(small_model):
+@pytest.mark.parametrize("shares", [True, False])
+def test_only_a_tree_takes_the_place_of_transformer_engines_attention(small_model, shares):
     batch = oracle.random_batch()
 
     def work(rank):
-        lengths = []
+        calls = []
         for module in rank.worker.model.chunks[0].modules():
             if type(module).__name__ == "UnfusedDotProductAttention":
-                module.register_forward_pre_hook(lambda _, inputs: lengths.append((len(inputs[1]), len(inputs[2]))))
-        return rank.logprobs(batch), lengths
+                module.register_forward_pre_hook(lambda *_: calls.append(1))
+        return rank.logprobs(batch), len(calls)
 
-    logprobs, lengths = on_ranks(gpu_recipe_for(small_model("qwen3"), "transformer_engine", FLOAT32), work)
-    assert any(queries < keys for queries, keys in lengths)
+    settings = FLOAT32, f"train.share_prompts={shares}", "train.tokens_per_microbatch=200"
+    logprobs, calls = on_ranks(gpu_recipe_for(small_model("qwen3"), "transformer_engine", *settings), work)
+    assert (calls == 0) == shares
     torch.testing.assert_close(logprobs, agreement.expected(small_model("qwen3"))[0], rtol=1e-4, atol=0)
 
 
