@@ -38,16 +38,34 @@ def install() -> None:
     CpuCommunicator.reduce_scatterv = _scatter_uneven_sum
 
 
-def mend_rejection_sampler() -> None:
+def mend_drafting() -> None:
     """The CPU's runner puts its twins of these Triton kernels under names that are no longer called."""
     from vllm.utils import cpu_triton_utils as twins
     from vllm.v1.sample import rejection_sampler
+    from vllm.v1.spec_decode import utils
 
     rejection_sampler._rejection_greedy_sample.kernel = twins.rejection_greedy_sample_kernel
     rejection_sampler._rejection_random_sample.kernel = twins.rejection_random_sample_kernel
     rejection_sampler._sample_recovered_tokens.kernel = twins.sample_recovered_tokens_kernel
     # The twin of this one handles only integers, and so would lose the temperature.
     rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
+    # The twin of this one, which moves a draft layer on to its next token, has other names for its arguments.
+    utils._eagle_step_slot_mapping_metadata.kernel = twins._FuncWrapper(_next_draft_slots)
+
+
+def _next_draft_slots(
+    positions: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    out_clamped_positions: Tensor,
+    out_slot_mapping: Tensor,
+    block_size: int,
+    max_model_len: int,
+    PAD_ID: int,
+) -> None:
+    torch.ops._C.eagle_step_slot_mapping_metadata_kernel_impl(
+        positions, block_table, seq_lens, out_clamped_positions, out_slot_mapping, block_size, max_model_len, PAD_ID
+    )
 
 
 def _expand_batch_to_tokens(

@@ -37,16 +37,21 @@ def assert_exact(folder, completions):
     """Log-probs, kept sets and routes are those of `transformers` on the tokens that came out."""
     np.testing.assert_allclose(joined(completions), scored(folder, PROMPTS, completions, **SAMPLING), atol=2e-4)
     model = oracle.load(folder)
+    chosen = []
+    for name, module in model.named_modules():
+        if name.endswith(".mlp.gate"):
+            module.register_forward_hook(lambda _, inputs, output: chosen.append(output[2].sort().values))
     for prompt, one in zip(PROMPTS, completions, strict=True):
-        output = model(torch.tensor([[*prompt, *one.ids[:-1]]]), output_router_logits=True)
+        chosen.clear()
+        output = model(torch.tensor([[*prompt, *one.ids[:-1]]]))
         for logits, kept in zip(output.logits[0, len(prompt) - 1 :], one.kept_ids, strict=True):
             top = (logits / SAMPLING["temperature"]).topk(SAMPLING["top_k"])
             probabilities = top.values.softmax(0)
             is_kept = probabilities.cumsum(0) - probabilities < SAMPLING["top_p"]
             assert set(kept[kept >= 0]) == set(top.indices[is_kept].tolist())
-        if one.routes is not None and output.get("router_logits"):
-            routes = torch.stack([logits.topk(2).indices.sort().values for logits in output.router_logits], 1)
-            assert np.array_equal(np.sort(one.routes[:, -routes.shape[1] :]), routes)
+        if one.routes is not None:
+            assert one.routes.shape[1] == model.config.num_hidden_layers
+            assert np.array_equal(np.sort(one.routes[:, -len(chosen) :]), torch.stack(chosen, 1))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
