@@ -108,7 +108,7 @@ async def train(balances, staleness):
     balancer = Balancer([engine.complete for engine in engines])
     balancer.capacity = Capacity(SLOTS, float("inf")) if balances else None
     pool = SimpleNamespace(reserve=balancer.reserve, running_since=float("inf"))
-    episodes = Episodes(recipe, SimpleNamespace(decode=lambda ids: ""), None, pool, 1)
+    episodes = Episodes(recipe, SimpleNamespace(decode=lambda ids: "", stop_strings=()), None, pool, 1)
     rollouts = scheduler.RolloutScheduler(recipe, episodes, Prompts(), 0)
 
     full_token_seconds = (READ_SECONDS / SLOTS + TOKEN_SECONDS) / ENGINES
