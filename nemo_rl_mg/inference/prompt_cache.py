@@ -182,6 +182,9 @@ class PromptCache(DynamicCache):
             return self._attend(layer, by_key_head, *responses.append(key, value)).flatten(1, 2)[:, None]
 
         keys, values = responses.write(key[0].transpose(0, 1), value[0].transpose(0, 1), drafted)
+        if drafted.width == 1:  # nothing was drafted, so the tokens are the rows
+            by_key_head = (query[0].transpose(0, 1) * scale).reshape(rows, key_heads, -1, head_size)
+            return self._attend(layer, by_key_head, keys, values).flatten(1, 2)[None]
         padded = query.new_zeros(rows, query.shape[1], drafted.width, head_size)
         padded[drafted.rows, :, drafted.columns] = query[0].transpose(0, 1) * scale
         output = self._attend(layer, padded.view(rows, key_heads, -1, head_size), keys, values)

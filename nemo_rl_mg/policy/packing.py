@@ -170,6 +170,34 @@ def _pad(shards: list[Bin], lengths: list[int], budget: int, multiple: int) -> l
 
 
 def _fill_bins(trees: list[Bin], sizes: _Sizes, count: int, capacity: float) -> list[Bin]:
+    """A tree that is too large is cut where a bin is full, or near its root, whichever computes less again."""
+    bins = _fill_greedily(trees, sizes, count, capacity)
+    subtrees = [subtree for tree in trees for subtree in _cut_near_root(tree, sizes, capacity)]
+    if len(subtrees) == len(trees):
+        return bins
+
+    def excess_and_total(bins: list[Bin]) -> tuple[float, float]:
+        loads = [sizes.of_tree(sizes.forest.in_order(bin_)) for bin_ in bins]
+        return max(0, max(loads) - capacity), sum(loads)
+
+    return min(bins, _fill_greedily(subtrees, sizes, count, capacity), key=excess_and_total)
+
+
+def _cut_near_root(tree: Bin, sizes: _Sizes, capacity: float) -> list[Bin]:
+    """Into subtrees that fit. A plain group stays whole, since all its cuts cost the same."""
+    if len(tree) == 1 or sizes.of_tree(tree) <= capacity:
+        return [tree]
+    shared = np.array([sizes.forest.common(*pair) for pair in itertools.pairwise(tree)])
+    is_cheap = shared < np.median(shared) / 2
+    if not is_cheap.any():
+        return [tree]
+    # Of the cuts that are about as cheap as any, the one nearest the middle.
+    cuts = np.flatnonzero(is_cheap & (shared <= 1.1 * shared.min())) + 1
+    cut = int(cuts[np.abs(cuts - len(tree) / 2).argmin()])
+    return _cut_near_root(tree[:cut], sizes, capacity) + _cut_near_root(tree[cut:], sizes, capacity)
+
+
+def _fill_greedily(trees: list[Bin], sizes: _Sizes, count: int, capacity: float) -> list[Bin]:
     """Put the largest tree in the emptiest bin, again and again. What does not fit there goes back in the queue.
 
     A tree's longest sequence always goes in, so a bin can end above `capacity`. With two bins of 10 and no sharing:

@@ -86,3 +86,10 @@ class Elsewhere:
     def __array__(self, dtype=None, copy=None):
         self.was_read = True
         return self.values
+
+
+def test_a_tree_that_is_too_large_is_cut_between_its_episodes():
+    system = [0] * 20
+    rows = [system + [episode] * 30 * turn + [9, turn] for episode in (1, 2) for turn in range(1, 9)]
+    (microbatches,) = plan_rows(rows, [0] * len(rows), ranks=1, budget=550, packed=True)
+    assert sum(distinct([rows[index] for index in one]) for one in microbatches) == distinct(rows) + len(system)
