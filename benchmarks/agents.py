@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import ray
 import transformers
 
@@ -146,7 +147,17 @@ def roll_out(folder, episodes):
         async def all_groups():
             return await asyncio.gather(*(runner.roll_out_group(prompt) for prompt in prompts))
 
-        return [sample for group in pool.run(all_groups(), pool.find_dead) for sample in group], engines
+        before = cpu_seconds()
+        groups = pool.run(all_groups(), pool.find_dead)
+        driver, machine = 1000 * (cpu_seconds() - before) / (episodes * CALLS)
+        print(f"CPU time for a call: {driver:.1f} ms in the driver, and {machine:.1f} ms in all processes.")
+        return [sample for group in groups for sample in group], engines
+
+
+def cpu_seconds():
+    """This process's, which has the endpoint and the pool, and the whole machine's."""
+    machine = psutil.cpu_times()
+    return np.array([time.process_time(), machine.user + machine.system + machine.softirq])
 
 
 def json_milliseconds(messages):
