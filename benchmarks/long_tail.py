@@ -22,7 +22,7 @@ from nemo_rl_mg.inference.requests import Capacity, Completion
 from nemo_rl_mg.rollout import scheduler
 from nemo_rl_mg.rollout.episodes import Episodes
 
-ENGINES, SLOTS, STEPS = 32, 64, 8
+ENGINES, SLOTS, STEPS = 32, 64, 20
 PROMPTS, GROUP, LONGEST = 512, 16, 32_768
 MEDIAN, SPREAD_OF_PROMPTS, SPREAD_IN_A_GROUP = 1500, 1.0, 0.4
 READ_SECONDS, TOKEN_SECONDS = 0.010, 0.0001
