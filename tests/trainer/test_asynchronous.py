@@ -88,10 +88,9 @@ def test_colocated_engines_carry_unfinished_samples_into_the_next_step(small_mod
     generation["vllm"] = {"max_num_seqs": 6}  # so that requests wait in the driver too
     sections = {"train": {"max_staleness": 1, "steps": 4, "prompts_per_step": 2}, "optimizer": {"lr": 1e-5}}
     sections["cluster"] = {"device": "cuda" if simulated_gpus else "cpu"}
-    sections["model"] = {"dtype": "float32", "layer_spec": "portable"}
     model = small_model("qwen3_moe", eos_token_id=(2, 3, 4, 5))
     recipe = runs.write_recipe(tmp_path, model, generation=generation, data={"validation": None}, **sections)
-    steps = runs.train(recipe, simulated_gpus=simulated_gpus)
+    steps = runs.train(recipe, "model.dtype=float32", "model.layer_spec=portable", simulated_gpus=simulated_gpus)
     versions = [set(row["versions"]) for step in (2, 3, 4) for row in runs.rollouts(tmp_path / "run", step)]
     assert any(len(of_sample) == 2 for of_sample in versions)
     assert [step["train/samples"] for step in steps] == [8] * 4
