@@ -36,9 +36,10 @@ def install() -> None:
     # Data parallelism needs these two, which only the GPUs' communicator has.
     CpuCommunicator.all_gatherv = _gather_uneven
     CpuCommunicator.reduce_scatterv = _scatter_uneven_sum
+    _mend_drafting()
 
 
-def mend_drafting() -> None:
+def _mend_drafting() -> None:
     """The CPU's runner puts its twins of these Triton kernels under names that are no longer called."""
     from vllm.utils import cpu_triton_utils as twins
     from vllm.v1.sample import rejection_sampler

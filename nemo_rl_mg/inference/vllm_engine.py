@@ -143,8 +143,6 @@ class VllmEngine:
         os.environ["RANK"] = str(torch.distributed.get_rank())
         os.environ["WORLD_SIZE"] = str(torch.distributed.get_world_size())
         folder = source.text_folder(Path(envs.VLLM_CACHE_ROOT, "configs"))  # where an engine can always write
-        if recipe.cluster.device == "cpu":
-            vllm_cpu.mend_drafting()
         try:
             arguments = EngineArgs(**engine_arguments(recipe, folder))
             self._engine = LLMEngine.from_engine_args(arguments, USAGE)
