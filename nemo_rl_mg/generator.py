@@ -37,10 +37,7 @@ class Generator:
         build_kernels(self._recipe)
         self._exits = ExitStack()
         self._weight_sync = self._exits.enter_context(engines_beside(policy, self._chat.stop_ids))
-        drafts_by_lookup = self._recipe.generation.speculation == "lookup"
-        self._sampler = Sampler(
-            self._weight_sync.engines, self._recipe.train.seed, drafts_by_lookup, self._chat.stop_strings
-        )
+        self._sampler = Sampler.for_recipe(self._weight_sync.engines, self._recipe, self._chat.stop_strings)
         self._prompts_seen = 0  # it goes into each seed, so no call repeats another's samples
 
     def __enter__(self) -> Self:

@@ -169,7 +169,7 @@ class Chat:
         """Without a last stop token. `markup` keeps special tokens, with which some models write tool calls."""
         if len(ids) > 0 and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return str(self.tokenizer.decode(ids.tolist(), skip_special_tokens=not markup))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
 
     def _check_roles(self, messages: Messages) -> None:
         for message in messages:

@@ -32,6 +32,7 @@ class Template:
         self.think_markers = markers_in(self.source + "".join(token.content for token in added.values()))
         stops = {token.content for token_id, token in added.items() if token_id in stop_ids}
         self._any_stop = pattern_of(stops)
+        self._last_end_of_call: str | None = None  # what the template wrote after a tool call's arguments
 
         # DeepSeek's role tokens are added ones that are not called special, so the template is asked what it writes.
         markup = {token.content for token in added.values() if token.content.startswith(("<", "["))}
@@ -113,12 +114,18 @@ class Template:
                 continue
             if "tool_calls" not in stand_in:
                 return after
-            alone = self.render([*history, stand_in], tools, variables, add_generation_prompt=False)
-            end_of_call = self._any_stop.split(alone.rpartition(PLACEHOLDER)[2])[0].rstrip()
+            # Most templates end every call alike, which spares an agent's turn a second rendering of all its tools.
+            end_of_call = self._before_stop(after)
+            if end_of_call != self._last_end_of_call:
+                alone = self.render([*history, stand_in], tools, variables, add_generation_prompt=False)
+                end_of_call = self._last_end_of_call = self._before_stop(alone.rpartition(PLACEHOLDER)[2])
             return after.removeprefix(os.path.commonprefix([end_of_call, after]))  # noqa: RUF071 (no path)
         if refusals:
             raise refusals[0]
         raise InputError("the chat template leaves earlier replies out, so it can't have several turns.")
+
+    def _before_stop(self, text: str) -> str:
+        return self._any_stop.split(text, maxsplit=1)[0].rstrip()
 
     def _escape(self, message: Message) -> Message:
         spellings = self._escaped_by_role.get(message["role"], self._escaped)

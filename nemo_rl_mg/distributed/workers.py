@@ -113,7 +113,7 @@ class WorkerGroup[Worker]:
         """It runs beside whatever the worker is doing, so the method must be safe for that."""
         calls: list[Call[Result]] = []
         for member in self._members:
-            remote_method = member.process.actor.call_aside.options(concurrency_group=thread)
+            remote_method = member.process.actor.call_aside.options(concurrency_group=thread, enable_task_events=False)
             calls.append(Call(member.process, remote_method.remote(member.name, method)))
         return calls
 

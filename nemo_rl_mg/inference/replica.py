@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nemo_rl_mg.config.schema import Generation
@@ -114,7 +115,8 @@ class Replica:
             await self._send(orders)
 
     def _send(self, orders: Orders) -> Call[None]:
-        (call,) = self.workers.rank(0).submit_aside("inbox", lambda worker: worker.receive(orders))
+        # No lambda here or for completions: these go at every turn of every agent, and a lambda is slow to pickle.
+        (call,) = self.workers.rank(0).submit_aside("inbox", partial(EngineWorker.receive, orders=orders))
         return call
 
     async def _collect_completions(self, rank: int) -> None:
@@ -127,7 +129,7 @@ class Replica:
         If the engine dies between the two, the requests are still pending, and its successor gets them.
         """
         reporter = self.workers.rank(rank)
-        (call,) = reporter.submit_aside("outbox", lambda worker: worker.take_completions())
+        (call,) = reporter.submit_aside("outbox", EngineWorker.take_completions)
         message = await call
         if not message.held_back:
             return message.completions

@@ -27,9 +27,7 @@ def fill_in(recipe: Recipe, here: bool) -> ResolvedRecipe:
     model["layer_spec"] = _layer_spec(recipe, device, model["dtype"], here)
 
     generation = values["generation"]
-    generation["backend"] = _or(
-        generation["backend"], "vllm" if on_gpu or generation["speculation"] == "mtp" else "transformers"
-    )
+    generation["backend"] = backend_of(recipe, on_gpu)
     has_routes = recipe.generates and generation["backend"] == "vllm" and shape_of(recipe).experts > 0
     generation["replay_routes"] = _or(generation["replay_routes"], has_routes and is_tested)
     has_small_top_k = generation["top_k"] is not None and generation["top_k"] <= LARGEST_REPLAYED_TOP_K
@@ -45,6 +43,11 @@ def fill_in(recipe: Recipe, here: bool) -> ResolvedRecipe:
     half_of_the_cores = max(1, len(os.sched_getaffinity(0)) // 2)
     values["scoring"]["workers"] = _or(recipe.scoring.workers, min(half_of_the_cores, MOST_REWARD_WORKERS))
     return ResolvedRecipe.model_validate(values)
+
+
+def backend_of(recipe: Recipe, on_gpu: bool) -> str:
+    needs_vllm = on_gpu or recipe.generation.speculation == "mtp"
+    return _or(recipe.generation.backend, "vllm" if needs_vllm else "transformers")
 
 
 def _or(written: Any, default: Any) -> Any:

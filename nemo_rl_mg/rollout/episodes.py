@@ -49,8 +49,7 @@ class Episodes:
         self._recipe = recipe
         self._scorer = Scorer(recipe, chat, rewards)
         self.epoch = 0.0  # the scheduler keeps it, for the reward functions
-        drafts_by_lookup = recipe.generation.speculation == "lookup"
-        self._sampler = Sampler(engines, recipe.train.seed, drafts_by_lookup, chat.stop_strings)
+        self._sampler = Sampler.for_recipe(engines, recipe, chat.stop_strings)
         # By the data source's name. All that the recipe does not list are under None.
         self._tasks = {source: recipe.task_of(source) for source in (None, *recipe.data.sources)}
         self._runners: dict[str | None, _Runner] = {}

@@ -55,6 +55,7 @@ class ReplyReader:
 
         self._vllm = vllm_frontend
         self._tokenizer = vllm_frontend.tokenizer_for_parsers(chat.tokenizer)
+        self._empty_request = vllm_frontend.ChatCompletionRequest.model_construct(messages=[], tool_choice="auto")
         self._chat = chat
         self._named_parser = generation.tool_parser
         self._reasoning_parser = generation.reasoning_parser
@@ -136,7 +137,7 @@ class ReplyReader:
     def _request(self, tools: Tools | None) -> Any:
         """A parser gives arguments that are written as tags the types of these tools' schemas."""
         schemas = [self._vllm.ChatCompletionToolsParam(function=function_of(tool)) for tool in tools or []]
-        return self._vllm.ChatCompletionRequest.model_construct(messages=[], tools=schemas or None, tool_choice="auto")
+        return self._empty_request.model_copy(update={"tools": schemas or None})  # a new one takes 30 times as long
 
     def _check_parser(self, key: str, manager: Any, name: str) -> None:
         known = manager.list_registered()

@@ -6,11 +6,12 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import xxhash
 
-from nemo_rl_mg.config import Sampling
+from nemo_rl_mg.config import ResolvedRecipe, Sampling
 from nemo_rl_mg.inference.requests import Completion, Request
 from nemo_rl_mg.rollout.protocol import Complete, Engines
 
@@ -126,6 +127,11 @@ class Sampler:
         self._stop_strings = stop_strings
         self._request_ids = itertools.count()
         self._history = _History(keeps_responses)
+
+    @classmethod
+    def for_recipe(cls, engines: Engines, recipe: ResolvedRecipe, stop_strings: tuple[str, ...]) -> Self:
+        drafts_by_lookup = recipe.generation.speculation == "lookup"
+        return cls(engines, recipe.train.seed, drafts_by_lookup, stop_strings)
 
     @contextmanager
     def group(

@@ -25,6 +25,8 @@ from nemo_rl_mg.data.tools import Tools
 from nemo_rl_mg.inference.requests import Completion
 from nemo_rl_mg.rollout.samples import Branch
 
+_AS_JSON = json.JSONEncoder(sort_keys=True, default=str)
+
 
 @dataclass(frozen=True, eq=False)
 class Context:
@@ -160,7 +162,7 @@ def _with_message(key: int, message: Message) -> int:
 
 
 def _hash(key: int, value: object) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(value, sort_keys=True, default=str).encode(), seed=key)
+    return xxhash.xxh3_64_intdigest(_AS_JSON.encode(value).encode(), seed=key)
 
 
 def _call_ids(message: Message) -> list[str | None]:

@@ -189,6 +189,9 @@ def test_a_hedge_earns_nothing():
         "It is 7 or 8.",
         "It is **8** or 7.",
         "It is not 8.",
+        "It is less than 8.",
+        "Answer: more than $8$",
+        "<answer>Fewer than 8</answer>",
         "The answer is 7. Or maybe the answer is 8.",
         "Answer: 8. Or 7.",
         "Answer: 8\nor 7",
@@ -200,6 +203,10 @@ def test_a_hedge_earns_nothing():
     ]
     assert not wrong_among(*[(hedge, "8", 0) for hedge in hedges])
     assert not wrong_among(*boxed((r"\frac12 \text{ or } 0.5", "1/2", 1)), (r"\boxed{7}. No, wait: \boxed{8}", "8", 1))
+
+
+def test_a_bound_that_is_reached_is_an_answer():
+    assert not wrong_among(("She needs at least 8 buses.", "8", 1), ("He can buy no more than 8.", "8", 1))
 
 
 def test_an_answer_needs_no_box():

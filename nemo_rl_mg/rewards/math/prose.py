@@ -41,6 +41,8 @@ NUMBER = re.compile(
 PRICE_OR_POWER_OF_TEN = re.compile(r"\\\$.*|10\^\S+")  # which NUMBER reads, with what stands before it
 NAMED_CHOICE = re.compile(rf"(\([A-J]\))|(?:\*\*|(?i:option |choice )|\bis |\bor )({LETTER})")
 POWER_OF_A_WORD = re.compile(r"([a-z]+)(?:\^\d|[²³])")
+# Before a value that is not the answer. `no more than 8` and `at least 8` allow it.
+DENIAL = re.compile(r"(?:\bnot|n't|(?<!no )(?<!not )\b(?:less|fewer|more|greater|other) than) [*$]*$", re.IGNORECASE)
 
 # What may stand between two answers: `, or maybe x = `.
 _MARKUP = r"(?:[\s$*(]|\\[()\[\] ]|\\q?quad|\\text\{|\})*+"
@@ -63,7 +65,7 @@ def last_value(text: str, wanted: str) -> str | None:
     if not values:
         return None
     last = values[-1]
-    if re.search(r"(?:\bnot|n't) [*$]*$", text[: last.start]):
+    if DENIAL.search(text, endpos=last.start):
         return f"not {last.text}"
     is_a_range = len(values) > 1 and text.endswith("between ", 0, values[-2].start)
     joiners = (OR, AND) if is_a_range or len(split(wanted)) > 1 else (OR,)

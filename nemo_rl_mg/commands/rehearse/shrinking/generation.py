@@ -7,6 +7,7 @@ from nemo_rl_mg.config import Recipe
 from nemo_rl_mg.config.schema import Generation
 from nemo_rl_mg.models.configs import shape_of
 from nemo_rl_mg.resolve.checks import drafts_on_transformers
+from nemo_rl_mg.resolve.defaults import backend_of
 
 MOST_SAMPLES_PER_PROMPT = 4
 MOST_NEW_TOKENS = 8
@@ -47,7 +48,7 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
                 small = small.replace(**{size: 1})
                 unchecked.append(f"generation.{size}, for which there are too few devices")
 
-    if not _wants_vllm(recipe, machine):
+    if backend_of(recipe, on_gpu=machine.has_gpus or recipe.cluster.device == "cuda") != "vllm":
         return _on_transformers(recipe, small, is_dedicated, unchecked), unchecked
     if not machine.has_real_gpus:
         # Dedicated devices hold one replica. Colocated, there is an engine on each of the trainer's.
@@ -58,12 +59,6 @@ def small_generation(recipe: Recipe, trainer_ranks: int, machine: Machine) -> tu
             return _on_transformers(recipe, small, is_dedicated, unchecked), unchecked
     dedicated_devices = small.replica_devices if is_dedicated else 0
     return small.replace(backend="vllm", dedicated_devices=dedicated_devices), unchecked
-
-
-def _wants_vllm(recipe: Recipe, machine: Machine) -> bool:
-    if recipe.generation.backend == "auto":
-        return machine.has_gpus or recipe.cluster.device == "cuda" or recipe.generation.speculation == "mtp"
-    return recipe.generation.backend == "vllm"
 
 
 def _obstacle_to_cpu_vllm(recipe: Recipe, engine_ranks: int, replica_ranks: int) -> str | None:
