@@ -2,15 +2,15 @@
 
 The agents' processes, their launcher, the endpoint, the parser and the pool of engines are the real ones, with
 SmolLM2's tokenizer and Qwen3's template. The four engines are stand-ins in Ray actors, which answer with a tool call of
-about 60 tokens after 2 to 14 s. A call's added time is what its agent waited, less what the endpoint waited for the
-engine. It takes four minutes and 12 GB. The number of episodes may follow.
+about 60 tokens, after a quarter to seven quarters of a mean time. A call's added time is what its agent waited, less
+what the endpoint waited for the engine. It takes 12 GB, and about 25 times that mean.
 """
 
+import argparse
 import asyncio
 import importlib.util
 import json
 import statistics
-import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -70,18 +70,21 @@ def run(messages, base_url, api_key, calls):
 class WaitingEngine:
     capacity = None
 
-    def __init__(self, ids):
-        self.ids, self.due = ids, {}
+    def __init__(self, ids, mean_seconds):
+        self.ids, self.mean_seconds, self.due = ids, mean_seconds, {}
 
     def add(self, requests):
-        self.due |= {request.id: time.monotonic() + 2 + 12 * (request.seed % 997) / 997 for request in requests}
+        for request in requests:
+            share_of_mean = 0.25 + 1.5 * (request.seed % 997) / 997
+            self.due[request.id] = time.monotonic() + share_of_mean * self.mean_seconds
 
     def has_work(self):
         return bool(self.due)
 
     def step(self):
         time.sleep(0.02)
-        ended = [request_id for request_id, due in self.due.items() if due < time.monotonic()]
+        now = time.monotonic()
+        ended = [request_id for request_id, due in self.due.items() if due < now]
         for request_id in ended:
             del self.due[request_id]
         return [Completion(request_id, self.ids, np.zeros(len(self.ids), np.float32), True) for request_id in ended]
@@ -113,16 +116,16 @@ def save_chat(folder):
     tokenizer.save_pretrained(folder)
 
 
-def start_engine(folder, ids, index):
+def start_engine(folder, ids, mean_seconds, index):
     def make(rank):
-        worker = EngineWorker(WaitingEngine(ids))
+        worker = EngineWorker(WaitingEngine(ids, mean_seconds))
         worker.set_version(0)
         return worker
 
     return start_workers([stand_ins.spawn(f"engine-{index}", folder)], "engine", make)
 
 
-def roll_out(folder, episodes):
+def roll_out(folder, episodes, mean_seconds):
     save_chat(folder)
     (folder / "agent.py").write_text(AGENT)
     agent = {"name": f"{folder}/agent.py:run", "options": {"calls": CALLS}}
@@ -137,7 +140,7 @@ def roll_out(folder, episodes):
         endpoint = exits.enter_context(EndpointServer(recipe.endpoint))
         functions = [(recipe.agent.name, recipe.agent.options)]
         launcher = NodeWorker("agents", partial(Launcher, functions, [], folder / "agents.log"), {}, "DEFAULT")
-        pool = exits.enter_context(EnginePool(recipe, partial(start_engine, folder, ids)))
+        pool = exits.enter_context(EnginePool(recipe, partial(start_engine, folder, ids, mean_seconds)))
         pool.wait_until_started()
         pool.resume()
         engines = TimedEngines(pool)
@@ -170,9 +173,13 @@ def json_milliseconds(messages):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--episodes", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=8, help="the mean time that an engine takes for a call")
+    arguments = parser.parse_args()
     with ray_reaper.scratch_folder() as scratch:
         ray_loopback.start(scratch, num_cpus=0, logging_level="error")
-        samples, engines = roll_out(scratch, int(sys.argv[1]) if sys.argv[1:] else 2000)
+        samples, engines = roll_out(scratch, arguments.episodes, arguments.seconds)
         ray.shutdown()
     whole = [sample for sample in samples if not sample.failure and len(sample.branches[0].completions) == CALLS]
     print(f"{len(whole):,} of {len(samples):,} episodes are whole. {engines.most_waiting:,} calls waited at once.")
