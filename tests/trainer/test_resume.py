@@ -129,12 +129,14 @@ def test_thirty_steps_of_smollm2_on_two_threads_repeat_bit_for_bit(tmp_path):
     (tmp_path / "varied.py").write_text(
         "def score(completion_ids):\n    return [sum(ids) % 7 for ids in completion_ids]"
     )
-    settings += [f"reward={tmp_path}/varied.py:score", "generation.max_new_tokens=4"]  # so that no group is idle
+    # No step may be idle. At the recipe's own rate, the model learns to give every sample the top score.
+    settings += [f"reward={tmp_path}/varied.py:score", "generation.max_new_tokens=4", "optimizer.lr=1e-6"]
     for name, stops in (("alone", [30]), ("resumed", [15, 30])):
         for steps in stops:
             runs.command("train", *settings, f"output.dir={tmp_path / name}", f"train.steps={steps}")
     assert len(os.sched_getaffinity(0)) > 1 and resumed_steps(tmp_path / "resumed") == [15]
-    assert all(row["train/grad_norm"] > 0 for row in runs.steps_of(tmp_path / "alone"))
+    norms = [[row["train/grad_norm"] for row in runs.steps_of(tmp_path / name)] for name in ("resumed", "alone")]
+    assert norms[0] == norms[1] and min(norms[0]) > 0
     ours, wanted = (oracle.read_weights(tmp_path / name / "hf") for name in ("resumed", "alone"))
     torch.testing.assert_close(ours, wanted, rtol=0, atol=0)
 
