@@ -62,13 +62,14 @@ from nemo_rl_mg import train
 from nemo_rl_mg.distributed.workers import WorkerGroup
 
 class Spy:
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, method=None):
+        self.name, self.method = name, method
     def __getattr__(self, method):
-        def note(*arguments):
-            if method in ("offload", "update", "scores", "values", "start_save"):
-                print("call", self.name, method, *(arguments if method == "offload" else []))
-        return note
+        return Spy(self.name, method)
+    def __call__(self, *arguments):
+        if self.method in ("offload", "update", "scores", "values", "start_save"):
+            print("call", self.name, self.method, *(arguments if self.method == "offload" else []))
+        return self
 
 def submit(self, method, real=WorkerGroup.submit):
     if not self.processes[0].name.startswith("generator"):
@@ -76,7 +77,8 @@ def submit(self, method, real=WorkerGroup.submit):
     return real(self, method)
 
 def submit_each(self, method, arguments, real=WorkerGroup.submit_each):
-    method(Spy(self.processes[0].name), [])
+    if not self.processes[0].name.startswith("generator"):
+        method(Spy(self.processes[0].name), [])
     return real(self, method, arguments)
 
 WorkerGroup.submit, WorkerGroup.submit_each = submit, submit_each
