@@ -43,14 +43,25 @@ def usable(samples: list[Sample], recipe: ResolvedRecipe, filtered: Sequence[Sam
         return samples
     rewarded = [sample for sample in samples if sample.reward is not None]
     drawn = [*samples, *filtered]
+    _check_failures(drawn, recipe.scoring.max_failure_share if rewarded else 0)
+    if filtered:
+        # It draws until enough groups succeed, which thins failures out. So the step's own prompts must pass alone too.
+        positions = sorted({sample.prompt.position for sample in drawn})
+        first_round = set(positions[: recipe.train.prompts_per_step])
+        own = [sample for sample in drawn if sample.prompt.position in first_round]
+        _check_failures(own, recipe.scoring.max_failure_share)
     failures = [sample.failure for sample in drawn if sample.failure]
     if failures:
-        if not rewarded or len(failures) > recipe.scoring.max_failure_share * len(drawn):
-            raise RunError(f"{len(failures)} of {len(drawn)} samples could not be scored. {failures[0].strip()}")
         log.warning("%d of %d samples are left out. %s", len(failures), len(drawn), without_traceback(failures[0]))
     if not rewarded:
         raise RunError(f"The reward gave None for all {len(samples)} samples.")
     return rewarded
+
+
+def _check_failures(samples: list[Sample], allowed_share: float) -> None:
+    failures = [sample.failure for sample in samples if sample.failure]
+    if len(failures) > allowed_share * len(samples):
+        raise RunError(f"{len(failures)} of {len(samples)} samples could not be scored. {failures[0].strip()}")
 
 
 def without_traceback(failure: str) -> str:

@@ -118,7 +118,7 @@ def test_an_engine_that_drafts_has_one_more_layer_which_is_saved_only_if_it_is_t
 
 @pytest.mark.slow
 def test_an_untested_family_is_counted_exactly_and_its_unknown_modules_are_named(tmp_path):
-    config = transformers.AutoConfig.for_model("gemma3_text", architectures=["Gemma3ForCausalLM"])
+    config = transformers.AutoConfig.for_model("gemma3_text", architectures=["Gemma3ForCausalLM"], rms_norm_eps=1e-5)
     config.save_pretrained(tmp_path)
     recipe = load_recipe({"model": {"name": str(tmp_path)}})
     plan = plan_of(recipe)

@@ -53,6 +53,16 @@ def test_failures_in_groups_that_dynamic_sampling_filtered_stop_the_run():
         usable(samples_of([[0, 1]]), recipe, filtered=samples_of([["The judge is down"] * 2] * 3))
 
 
+def test_the_groups_that_dynamic_sampling_adds_do_not_thin_out_a_steps_failures():
+    recipe = load_recipe({"model": {"name": "a/b"}, "train": {"prompts_per_step": 2}})
+    down = ["The judge is down"] * 2
+    drawn = samples_of([down, down, [0, 1], [0, 1]])
+    with pytest.raises(RunError, match=r"4 of 4 samples could not be scored. The judge is down"):
+        usable(drawn[4:], recipe, filtered=drawn[:4])
+    drawn = samples_of([[0, 1], down, [1, 1], [0, 1]])
+    assert len(usable(drawn[:2] + drawn[6:], recipe, filtered=drawn[2:6])) == 4
+
+
 ROW = {"group": 9, "prompt": "", "reward": 1, "finished": True, "prompt_ids": [5], "response_ids": [6, 7]}
 ROW |= {"logprobs": [-1, -2], "versions": [5, 6]}
 TURNS = {"episode": 0, "response_ids": [6, 8, 8, 7], "is_sampled": [True, False, False, True]}
