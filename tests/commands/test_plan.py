@@ -127,7 +127,7 @@ def test_an_untested_family_is_counted_exactly_and_its_unknown_modules_are_named
     assert "guesses for these unknown kinds of module: Gemma3SelfAttention" in show.answer(recipe, as_json=False)
 
     transformers.AutoConfig.for_model("phi", architectures=["PhiForCausalLM"]).save_pretrained(tmp_path / "phi")
-    with pytest.raises(InputError, match=r"has no mapping for \['PhiForCausalLM'"):
+    with pytest.raises(InputError, match=r"has no mapping for the architectures \['PhiForCausalLM'"):
         plan_of(load_recipe({"model": {"name": str(tmp_path / "phi")}}))
 
 
