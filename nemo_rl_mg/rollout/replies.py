@@ -137,7 +137,7 @@ class ReplyReader:
     def _request(self, tools: Tools | None) -> Any:
         """A parser gives arguments that are written as tags the types of these tools' schemas."""
         schemas = [self._vllm.ChatCompletionToolsParam(function=function_of(tool)) for tool in tools or []]
-        return self._empty_request.model_copy(update={"tools": schemas or None})  # a new one takes 30 times as long
+        return self._empty_request.model_copy(update={"tools": schemas or None})  # far quicker than a new one
 
     def _check_parser(self, key: str, manager: Any, name: str) -> None:
         known = manager.list_registered()
