@@ -193,6 +193,16 @@ def test_turns_are_what_a_published_template_renders_around_each_reply(tmp_path,
         assert chat.tokenizer.convert_ids_to_tokens([replies[0][-1], last[-1]]) == ["<|observation|>", "<|user|>"]
 
 
+def test_what_follows_a_call_does_not_depend_on_the_calls_rendered_before_it(tmp_path):
+    call = "{{ call.function | tojson }}"
+    closed_by_name = TEMPLATE.replace(call, call + "/{{ call.function.name }}")
+    save_tokenizer(tmp_path, closed_by_name, ["<end>"], ["<assistant>"])
+    template = Chat(tmp_path, Data()).template
+    for name in ("pour", "pour", "stir", "pour_more", "pour"):
+        text = template.render_after_reply([user("Q")], calling(name, cups=2), [result("done")], None)
+        assert text == "<end><tool>done<end><assistant>"
+
+
 def test_a_role_token_that_the_model_did_not_choose_is_added(tmp_path):
     chat = published_chat(tmp_path, "glm4moe")
     text = chat.template.render_after_reply([user("Q")], assistant("A"), [user("More")], None)
