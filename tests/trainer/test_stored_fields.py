@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+import ray
 import torch
 from ray._private import internal_api
 
@@ -15,7 +16,9 @@ pytestmark = pytest.mark.slow
 
 
 def bytes_in_store():
-    return internal_api.get_memory_info_reply(internal_api.get_state_from_address()).store_stats.object_store_bytes_used
+    # By its address, since another test's Ray may be up too.
+    state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    return internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used
 
 
 def test_a_batch_outlives_its_engine_and_its_ray_and_no_rank_keeps_one(small_model, tmp_path):
