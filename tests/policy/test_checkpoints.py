@@ -12,6 +12,7 @@ import torch
 from nemo_rl_mg.errors import DamagedCheckpoint, InputError, RunError
 from nemo_rl_mg.policy import manifest
 from tests.support import oracle
+from tests.support.agreement import DELTA_NET
 from tests.support.workers import on_ranks, recipe_for
 
 OPTIMIZER = (
@@ -49,6 +50,9 @@ def next_update(rank):
     ],
 )
 def test_the_next_update_is_the_same_in_another_layout(small_model, tmp_path, family, first, others):
+    # With a delta net's usual settings, the weights' last bits move the gradient's norm by 1e-4 in `transformers` too.
+    folder = small_model(family, **DELTA_NET if family in ("qwen3_next", "qwen3_5_moe") else {})
+
     def train_and_save(rank):
         for seed in range(2):
             rank.update(oracle.random_batch(seed=seed))
@@ -57,10 +61,10 @@ def test_the_next_update_is_the_same_in_another_layout(small_model, tmp_path, fa
         rank.worker.finish_save()
         return result
 
-    wanted_metrics, wanted_change, wanted = on_ranks(recipe_for(small_model(family), first, *OPTIMIZER), train_and_save)
+    wanted_metrics, wanted_change, wanted = on_ranks(recipe_for(folder, first, *OPTIMIZER), train_and_save)
     for layout in others:
         metrics, change, weights = on_ranks(
-            recipe_for(small_model(family), layout, *OPTIMIZER),
+            recipe_for(folder, layout, *OPTIMIZER),
             lambda rank: rank.worker.load(tmp_path) or next_update(rank),
         )
         assert (metrics["lr"], metrics["grad_norm"]) == pytest.approx(
