@@ -158,11 +158,18 @@ def every_process(folder, model):
 def early_signal(folder, model):
     """While the second node starts Ray, there is nothing to save or to requeue for."""
     job = submit(folder, model, steps=1000)
-    job.wait_until((job.run / f"logs/job-{job.number}-0/head").exists)
+
+    def is_ray_start(info):
+        return "ray.scripts.scripts" in (info["cmdline"] or ())
+
+    job.wait_until(lambda: any(is_ray_start(process.info) for process in job.processes(1)))
+    ray_start = job.process(1, is_ray_start)
+    ray_start.suspend()  # so that it doesn't end by itself, as when the head has gone
     subprocess.run(["scancel", "--signal=USR1", job.number], check=True)
     assert job.wait_for_end(120) == "FAILED", job.log
     details = subprocess.run(["scontrol", "show", "job", job.number], capture_output=True, text=True).stdout
     assert " ExitCode=75:0" in details, details + job.log
+    assert not ray_start.is_running()
     wait_for_ray_to_go()
 
 

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,13 +28,9 @@ def ray_node(own_address: str, head: str | None = None) -> Iterator[str]:
             environment |= ray_loopback.LOOPBACK
         command = _start_command(own_address, head, scratch)
         log_file = scratch / "start.log"
-        with log_file.open("w") as log, job_signals_blocked():
-            # In a session of its own, since Slurm's proctrack/pgid signals our whole process group.
-            started = subprocess.run(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True, check=False
-            )
+        status = _run_start(command, environment, log_file)
         daemons = _find_daemons(scratch)
-        if started.returncode != 0 or "raylet" not in daemons:
+        if status != 0 or "raylet" not in daemons:
             raise RunError(f"Ray did not start:\n{log_file.read_text()[-SHOWN_LOG_CHARACTERS:]}")
         with watchdog(lambda: _dead_daemon(daemons)):
             yield head or (scratch / "ray_current_cluster").read_text().strip()
@@ -50,6 +46,18 @@ def _start_command(own_address: str, head: str | None, scratch: Path) -> list[st
     command += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
     command += ["--num-cpus=1", f"--node-ip-address={own_address}", f"--temp-dir={scratch}"]
     return command
+
+
+def _run_start(command: list[str], environment: dict[str, str], log_file: Path) -> int:
+    """Gives its exit status. A signal must end the wait: `ray start` looks for minutes for a head that has gone."""
+    with log_file.open("w") as log, ExitStack() as clean_up:
+        with job_signals_blocked():
+            # In a session of its own, since Slurm's proctrack/pgid signals our whole process group.
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+            # Set up inside the block, since a signal that came meanwhile is raised as the block ends.
+            clean_up.enter_context(process)
+            clean_up.callback(process.kill)
+        return process.wait()
 
 
 def _find_daemons(scratch: Path) -> dict[str, psutil.Process]:
