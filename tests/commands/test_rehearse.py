@@ -19,6 +19,7 @@ QUICK = "grpo-small-hybrid-cpu"
 UNTESTED = {"model_type": "olmoe", "architectures": ["OlmoeForCausalLM"], "num_hidden_layers": 2}
 
 
+@pytest.mark.timeout(1800)  # the largest recipes start many ranks, on cores that other tests share
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != QUICK)) for name in bundled_recipes()]
 )
