@@ -193,12 +193,12 @@ def failures(folder, model):
 
 
 def time_limit(folder, model):
-    """The steps are slowed so that they can't fit in one job."""
-    job = submit(folder, model, steps=20, save_every=3, minutes=3, options={"comment": COMMENT})
+    """The steps are slowed so that they can't fit in one job. A job has time for some after a slow start."""
+    job = submit(folder, model, steps=50, save_every=3, minutes=5, options={"comment": COMMENT})
     assert job.field("%k") == COMMENT
     assert job.wait_for_end(1500) == "COMPLETED", job.log
     assert "Stopped by the time limit" in job.log and "Going on from" in job.log, job.log
-    assert [row["step"] for row in runs.steps_of(job.run)] == list(range(1, 21))
+    assert [row["step"] for row in runs.steps_of(job.run)] == list(range(1, 51))
     assert (job.run / "hf/model.safetensors").exists()
 
 
